@@ -1,0 +1,3 @@
+from mindling.cli import main
+
+main()

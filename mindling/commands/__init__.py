@@ -1,0 +1,1 @@
+"""One module for each `mindling` command. Each imports torch only once it runs, so `--help` is quick."""

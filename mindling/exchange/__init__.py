@@ -1,0 +1,1 @@
+"""Weights in and out: the Hub, llama.cpp and MiniMind."""

@@ -1,0 +1,126 @@
+"""The model folder: the one weight format, which stock `transformers` opens with no custom code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mindling.errors import MindlingError
+from mindling.files import read_json, write_json
+from mindling.locate import locate
+from mindling.model.config import ModelConfig
+from mindling.model.gpt import GPT
+from mindling.model.lora import ADAPTER_CONFIG, load_adapter, merged_weights
+from mindling.tokenizer.bpe import Tokenizer
+
+RECORD_FILE = "training_record.json"
+
+
+@dataclass
+class LoadedModel:
+    model: GPT
+    tokenizer: Tokenizer
+    stages: list[dict[str, Any]]
+    """How the weights came to be, oldest stage first. Empty for a model from elsewhere."""
+    folder: Path
+
+
+def load_model(name: str | Path, device: str | torch.device = "cpu") -> LoadedModel:
+    """Load a run folder, a checkpoint, a model folder, an adapter (merged into its base) or a Hub id, in fp32."""
+    folder = locate(name)
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        base = load_model(read_json(folder / ADAPTER_CONFIG)["base_model_name_or_path"])
+        load_adapter(folder, base.model)
+        model = model_from_weights(base.model.config, merged_weights(base.model))
+        tokenizer = Tokenizer.load(folder) if (folder / "tokenizer.json").is_file() else base.tokenizer
+        return LoadedModel(model.to(device), tokenizer, read_stages(folder) or base.stages, folder)
+    if not (folder / "config.json").is_file():
+        cure = "Convert it with `mindling import`" if folder.suffix == ".pth" else "Give a run folder or a model folder"
+        raise MindlingError(f"--model {name} is not a model: it has no config.json. {cure}.")
+    config, tokenizer = ModelConfig.from_transformers(read_json(folder / "config.json")), Tokenizer.load(folder)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise MindlingError(
+            f"The tokenizer in {folder} has {tokenizer.vocab_size} tokens, but the model has {config.vocab_size}. "
+            "Put the model's own tokenizer back."
+        )
+    model = model_from_weights(config, read_weights(folder))
+    return LoadedModel(model.to(device), tokenizer, read_stages(folder), folder)
+
+
+def save_model(
+    folder: Path,
+    model: GPT,
+    tokenizer: Tokenizer,
+    stages: Sequence[Mapping[str, Any]] = (),
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Write a model folder, with any adapter merged. Use `written_aside` to make it all or nothing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = {
+        name if name == "lm_head.weight" else f"model.{name}": weight.to("cpu", dtype).contiguous()
+        for name, weight in merged_weights(model).items()
+    }
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id, "pad_token_id": tokenizer.pad_id}
+    precision = {"dtype": str(dtype).removeprefix("torch.")}
+    write_json(folder / "config.json", model.config.to_transformers() | ids | precision)
+    stops = {"eos_token_id": sorted(tokenizer.stop_ids)} if len(tokenizer.stop_ids) > 1 else {}
+    write_json(folder / "generation_config.json", ids | stops)
+    tokenizer.save(folder)
+    write_stages(folder, stages)
+
+
+def read_stages(folder: Path) -> list[dict[str, Any]]:
+    return list(read_json(folder / RECORD_FILE)["stages"]) if (folder / RECORD_FILE).is_file() else []
+
+
+def write_stages(folder: Path, stages: Sequence[Mapping[str, Any]]) -> None:
+    write_json(folder / RECORD_FILE, {"stages": list(stages)})
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """All tensors of a folder, sharded or not, under the names that `GPT` uses."""
+    index = folder / "model.safetensors.index.json"
+    files = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+    weights: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            weights |= load_file(folder / file)
+        except (OSError, SafetensorError) as error:
+            raise MindlingError(
+                f"Could not read {folder / file}: {error}. Copy or download it again. Only safetensors weights are "
+                "read; `save_pretrained` in transformers converts a pytorch_model.bin."
+            ) from error
+    return {name.removeprefix("model."): weight for name, weight in weights.items()}
+
+
+def model_from_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> GPT:
+    """Build an fp32 model in which every tensor is accounted for."""
+    # Older Llama files store the rotary frequencies, which follow from the config.
+    weights = {name: weight for name, weight in weights.items() if not name.endswith("rotary_emb.inv_freq")}
+    if config.tie_word_embeddings and "lm_head.weight" in weights:
+        output = weights.pop("lm_head.weight")
+        if not torch.equal(output, weights.setdefault("embed_tokens.weight", output)):
+            raise MindlingError("lm_head.weight differs from the embedding. Set tie_word_embeddings to false.")
+    with torch.device("meta"):
+        model = GPT(config)
+    shapes = {name: weight.shape for name, weight in model.state_dict().items()}
+    faults = {
+        "missing": shapes.keys() - weights.keys(),
+        "unexpected": weights.keys() - shapes.keys(),
+        "wrong shape": {name for name in shapes.keys() & weights.keys() if weights[name].shape != shapes[name]},
+    }
+    if found := [f"{fault}: {', '.join(sorted(names)[:4])}" for fault, names in faults.items() if names]:
+        raise MindlingError(f"The weights do not fit the model's config ({'; '.join(found)}). Use the matching files.")
+    # A copy, because safetensors hands out views of a file that may be replaced while we train.
+    model.load_state_dict({name: w.to(torch.float32, copy=True) for name, w in weights.items()}, assign=True)
+    return model
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

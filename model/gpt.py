@@ -1,0 +1,161 @@
+"""A decoder-only GPT. Its parts carry the names that Llama's have in `transformers`."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mindling.model.cache import LayerCache
+from mindling.model.config import ModelConfig
+
+INITIAL_STD = 0.02
+
+
+class GPT(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.gradient_checkpointing = False
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = None if config.tie_word_embeddings else linear(config.hidden_size, config.vocab_size)
+        for weight in self.parameters():
+            if weight.ndim == 2 and not weight.is_meta:
+                nn.init.normal_(weight, std=INITIAL_STD)
+
+    @property
+    def output_weight(self) -> Tensor:
+        return self.embed_tokens.weight if self.lm_head is None else self.lm_head.weight
+
+    @property
+    def device(self) -> torch.device:
+        return self.embed_tokens.weight.device
+
+    def forward(self, ids: Tensor, cache: Sequence[LayerCache] | None = None) -> Tensor:
+        """Ids (rows, positions) to next-token logits (rows, positions, vocabulary)."""
+        return self.logits(self.hidden_states(ids, cache))
+
+    def hidden_states(self, ids: Tensor, cache: Sequence[LayerCache] | None = None) -> Tensor:
+        start = cache[0].length if cache else 0
+        cos, sin = rotary_angles(self.config, torch.arange(start, start + ids.shape[1], device=ids.device))
+        x = self.embed_tokens(ids)
+        for index, block in enumerate(self.layers):
+            if self.gradient_checkpointing and torch.is_grad_enabled():
+                x = checkpoint(block, x, cos, sin, None, use_reentrant=False)
+            else:
+                x = block(x, cos, sin, cache[index] if cache else None)
+        normed: Tensor = self.norm(x)
+        return normed
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.output_weight)
+
+    def new_cache(self, capacity: int) -> list[LayerCache]:
+        return [LayerCache(capacity) for _ in self.layers]
+
+    def zero_output_projections(self) -> None:
+        """Make every block start as the identity, which bears a higher learning rate."""
+        for name, weight in self.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                nn.init.zeros_(weight)
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = FeedForward(config)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, cache)
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return x
+
+
+class Attention(nn.Module):
+    """Grouped-query attention: several query heads share each key and value head."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_size = config.head_size
+        self.q_proj = linear(config.hidden_size, config.num_attention_heads * self.head_size)
+        self.k_proj = linear(config.hidden_size, config.num_key_value_heads * self.head_size)
+        self.v_proj = linear(config.hidden_size, config.num_key_value_heads * self.head_size)
+        self.o_proj = linear(config.num_attention_heads * self.head_size, config.hidden_size)
+        self.q_norm = RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else None
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache | None) -> Tensor:
+        heads = (*x.shape[:2], -1, self.head_size)
+        queries, keys, values = self.q_proj(x).view(heads), self.k_proj(x).view(heads), self.v_proj(x).view(heads)
+        if self.q_norm is not None and self.k_norm is not None:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        queries, keys = rotate(queries, cos, sin), rotate(keys, cos, sin)
+        queries, keys, values = queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
+        if cache is not None:
+            keys, values = cache.extend(keys, values)
+        output: Tensor = self.o_proj(attend(queries, keys, values).transpose(1, 2).flatten(2))
+        return output
+
+
+class FeedForward(nn.Module):
+    """SwiGLU: one projection decides how much of the other passes."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return output
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Squares overflow fp16, and autocast on a CPU would not protect them.
+        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).type_as(x)
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and signed sines (positions, 1, head size). Not buffers, which `.half()` would round."""
+    exponents = torch.arange(0, config.head_size, 2, device=positions.device).float() / config.head_size
+    angles = positions.float()[:, None, None] * (1.0 / config.rope_theta**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair (i, i + half a head) by its position's angle."""
+    first, second = x.chunk(2, dim=-1)
+    return torch.addcmul(x * cos, torch.cat([second, first], dim=-1), sin).type_as(x)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Causal attention. Padding needs no mask: it is on the right, where no real position looks."""
+    if queries.is_cuda:
+        # With shared heads, CUDA can fall back to its slow kernel: in fp32, and on cards before Ampere.
+        sharing = queries.shape[1] // keys.shape[1]
+        keys, values = keys.repeat_interleave(sharing, dim=1), values.repeat_interleave(sharing, dim=1)
+    shared = not queries.is_cuda
+    new, total = queries.shape[2], keys.shape[2]
+    if new == total:
+        return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=shared)
+    # `is_causal` lines the queries up with the first keys, but after a cache they belong to the last.
+    mask = None if new == 1 else queries.new_ones(new, total, dtype=torch.bool).tril(total - new)
+    return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, enable_gqa=shared)

@@ -1,0 +1,108 @@
+"""LoRA: freeze the model and train a low-rank change to some of its matrices. Saved in PEFT's format."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from mindling.errors import MindlingError
+from mindling.files import read_json, write_json
+from mindling.model.gpt import GPT
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+UNIMPLEMENTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "layer_replication")
+
+
+class LoRALinear(nn.Module):
+    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
+        super().__init__()
+        self.weight = base.weight
+        self.rank, self.alpha, self.enabled = rank, alpha, True
+        self.lora_A = nn.Parameter(base.weight.new_empty(rank, base.in_features))
+        # B starts at zero, so training starts from exactly the base model.
+        self.lora_B = nn.Parameter(base.weight.new_zeros(base.out_features, rank))
+        nn.init.kaiming_uniform_(self.lora_A, a=math.sqrt(5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = F.linear(x, self.weight)
+        if self.enabled:
+            output = output + F.linear(F.linear(x, self.lora_A) * (self.alpha / self.rank), self.lora_B)
+        return output
+
+    def merged_weight(self) -> Tensor:
+        return self.weight + (self.lora_B @ self.lora_A) * (self.alpha / self.rank)
+
+
+def add_lora(model: GPT, rank: int, alpha: float, targets: Sequence[str]) -> None:
+    """`targets` are layer names such as `q_proj`, or longer endings such as `layers.0.mlp.up_proj`."""
+    model.requires_grad_(False)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and f".{name}".endswith(tuple(f".{target}" for target in targets)):
+            model.set_submodule(name, LoRALinear(layer, rank, alpha))
+
+
+def lora_layers(model: GPT) -> dict[str, LoRALinear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoRALinear)}
+
+
+@contextmanager
+def adapter_off(model: GPT) -> Iterator[None]:
+    """Inside this block, the model is its own frozen base."""
+    layers = lora_layers(model).values()
+    for layer in layers:
+        layer.enabled = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enabled = True
+
+
+@torch.no_grad()
+def merged_weights(model: GPT) -> dict[str, Tensor]:
+    """The weights of a plain model that computes what this one does, with or without an adapter."""
+    plain = {name: weight for name, weight in model.state_dict().items() if ".lora_" not in name}
+    return plain | {f"{name}.weight": layer.merged_weight() for name, layer in lora_layers(model).items()}
+
+
+def save_adapter(folder: Path, model: GPT, base_model: str) -> None:
+    layers = lora_layers(model)
+    first = next(iter(layers.values()))
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "r": first.rank,
+        "lora_alpha": first.alpha,
+        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / ADAPTER_CONFIG, settings)
+    weights = {name: weight.detach().float().cpu() for name, weight in _peft_parameters(model).items()}
+    save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def load_adapter(folder: Path, model: GPT) -> None:
+    """Put the adapter's weights into `model`, first adding its layers if the model has none."""
+    settings, saved = read_json(folder / ADAPTER_CONFIG), load_file(folder / ADAPTER_WEIGHTS)
+    if used := [name for name in UNIMPLEMENTED if settings.get(name)]:
+        raise MindlingError(f"The adapter in {folder} uses {', '.join(used)}. Merge it with peft first.")
+    if not lora_layers(model):
+        layers = {name.removeprefix("base_model.model.model.").partition(".lora_")[0] for name in saved}
+        add_lora(model, settings.get("r", 0), settings.get("lora_alpha", 0), sorted(layers))
+    parameters = _peft_parameters(model)
+    if {name: w.shape for name, w in saved.items()} != {name: w.shape for name, w in parameters.items()}:
+        raise MindlingError(f"The adapter in {folder} is not plain LoRA for this base model. Merge it with peft first.")
+    with torch.no_grad():
+        for name, weight in parameters.items():
+            weight.copy_(saved[name])
+
+
+def _peft_parameters(model: GPT) -> dict[str, Tensor]:
+    return {f"base_model.model.model.{name}.weight": w for name, w in model.named_parameters() if ".lora_" in name}

@@ -1,0 +1,1 @@
+"""Text to ids and back: the byte-level BPE tokenizer and the chat format."""

@@ -1,0 +1,1 @@
+"""Training: the launch scripts and the one loop that they share."""

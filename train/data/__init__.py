@@ -1,0 +1,1 @@
+"""The data path: files, to rows, to examples, to length-grouped batches."""
