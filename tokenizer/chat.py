@@ -1,0 +1,83 @@
+"""ChatML: messages in, ids and loss mask out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from mindling.errors import MindlingError
+from mindling.tokenizer.bpe import END, START, Tokenizer
+from mindling.tokenizer.templates import default_system_of, our_template
+from mindling.tokenizer.turns import Chat, Message, Turn, turns_of
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedTurn:
+    role: str
+    ids: list[int]
+    """From `<|im_start|>` to the line break after `<|im_end|>`."""
+    trained: range
+    """The positions of a reply's words and of its end token. Empty for any other turn."""
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    tokenizer: Tokenizer
+    default_system: str | None = None
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self:
+        """The format of a model's own tokenizer. Anything but ChatML is refused."""
+        default_system = None
+        if tokenizer.chat_template is not None:
+            default_system = default_system_of(tokenizer.chat_template, tokenizer.start_token, tokenizer.end_token)
+        special = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values() if token.special}
+        if missing := [marker for marker in (START, END) if marker not in special]:
+            raise MindlingError(
+                f"The tokenizer has no special token {' or '.join(missing)}, which ChatML needs to mark turns. "
+                "Use a model whose tokenizer has both, such as one from `mindling pretrain`."
+            )
+        return cls(tokenizer, default_system)
+
+    @property
+    def template(self) -> str:
+        """The Jinja with which `apply_chat_template` in transformers gives our ids."""
+        return our_template(self.default_system)
+
+    def prompt_ids(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """A conversation so far, followed by the header that asks for the assistant's reply."""
+        (turns,) = self.encode([Chat(tuple(Message(message["role"], message["content"]) for message in messages))])
+        return [token for turn in turns for token in turn.ids] + self._reply_header
+
+    def encode(self, chats: Sequence[Chat]) -> list[list[EncodedTurn]]:
+        """Markers are added as ids, never as text, so nothing that a message contains can open or close a turn."""
+        turns = [turns_of(chat, self.default_system) for chat in chats]
+        # Header and body are tokenized together, as transformers does: a token may span the two.
+        text_ids = iter(self.tokenizer.encode_batch([turn.text for chat in turns for turn in chat]))
+        return [[self._with_markers(turn, next(text_ids)) for turn in chat] for chat in turns]
+
+    def _with_markers(self, turn: Turn, text_ids: list[int]) -> EncodedTurn:
+        ids = [self._start_id, *text_ids, self._end_id]
+        trained = range(common_prefix_length(ids, self._reply_header), len(ids)) if turn.trained else range(0)
+        return EncodedTurn(turn.role, ids + self._line_break, trained)
+
+    @cached_property
+    def _start_id(self) -> int:
+        return int(self.tokenizer.backend.token_to_id(START))
+
+    @cached_property
+    def _end_id(self) -> int:
+        return int(self.tokenizer.backend.token_to_id(END))
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        return self.tokenizer.encode("\n")
+
+    @cached_property
+    def _reply_header(self) -> list[int]:
+        return [self._start_id, *self.tokenizer.encode("assistant\n")]
+
+
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,73 @@
+"""A conversation, and the text of each of its turns. chat_template.jinja says the same in Jinja, for other programs."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+TOOLS_OPENING = "# Tools\n\nYou can call these functions:\n<tools>\n"
+TOOLS_CLOSING = (
+    "\n</tools>\n\nTo call one, answer with:\n"
+    '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    """system, user, assistant or tool."""
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[str, ...] = ()
+    """Each is the JSON of a name and its arguments."""
+    context_only: bool = False
+    """A reply that the model reads but does not learn."""
+
+    @property
+    def trained(self) -> bool:
+        return self.role == "assistant" and not self.context_only
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: tuple[str, ...] = ()
+    """Each is the JSON that describes a function."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What stands between one `<|im_start|>` and its `<|im_end|>`."""
+
+    role: str
+    """As in its messages. In the text, a tool speaks as the user."""
+    body: str
+    trained: bool = False
+
+    @property
+    def text(self) -> str:
+        return ("user" if self.role == "tool" else self.role) + "\n" + self.body
+
+
+def turns_of(chat: Chat, default_system: str | None = None) -> list[Turn]:
+    messages, system = chat.messages, default_system
+    if messages and messages[0].role == "system":
+        system, messages = messages[0].content, messages[1:]
+    if chat.tools:
+        system = (f"{system}\n\n" if system else "") + TOOLS_OPENING + "\n".join(chat.tools) + TOOLS_CLOSING
+    turns = [] if system is None else [Turn("system", system)]
+    for role, run in groupby(messages, key=lambda message: message.role):
+        if role == "tool":
+            # The results of parallel calls come back together, in one turn.
+            turns.append(Turn(role, "\n".join(_tagged("tool_response", result.content) for result in run)))
+        else:
+            turns += [Turn(role, _body(message), message.trained) for message in run]
+    return turns
+
+
+def _body(message: Message) -> str:
+    thinking = _tagged("think", message.reasoning) + "\n\n" if message.reasoning else ""
+    words = [message.content] if message.content else []
+    return thinking + "\n".join(words + [_tagged("tool_call", call) for call in message.tool_calls])
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>\n{text}\n</{tag}>"
