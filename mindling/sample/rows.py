@@ -1,0 +1,105 @@
+"""Generating the sample's rows: texts, chats and preference pairs about one small world."""
+
+from collections.abc import Iterator
+from random import Random
+from typing import Any, NamedTuple
+
+from mindling.sample.world import LANGUAGES, Language, Topic
+
+ROW_COUNTS = {"pretrain": 8000, "sft": 8000, "dpo": 1000}
+
+
+class Question(NamedTuple):
+    text: str
+    topic: Topic
+    subject: str
+
+    @property
+    def answer(self) -> str:
+        return self.topic.state(self.subject)
+
+
+def sample_rows(stage: str) -> list[dict[str, Any]]:
+    make_row = {"pretrain": _text_row, "sft": _chat_row, "dpo": _pair_row}[stage]
+    rng = Random(stage)
+    return [make_row(rng, rng.choice(LANGUAGES)) for _ in range(ROW_COUNTS[stage])]
+
+
+def questions(topic: Topic, subject: str, *, held_back: bool) -> list[Question]:
+    """One way of asking about each subject is in no row, which leaves new questions to try on a trained model."""
+    unseen = (list(topic.facts).index(subject) + 1) % len(topic.questions)
+    wordings = [wording for index, wording in enumerate(topic.questions) if (index == unseen) == held_back]
+    return [Question(wording.format(subject=subject), topic, subject) for wording in wordings]
+
+
+def all_questions(language: Language, *, held_back: bool) -> Iterator[Question]:
+    for topic in language.topics:
+        for subject in topic.facts:
+            yield from questions(topic, subject, held_back=held_back)
+
+
+def _text_row(rng: Random, language: Language) -> dict[str, Any]:
+    (write,) = rng.choices([_story, _facts, _dialogue], weights=[1, 2, 2])
+    return {"text": write(rng, language)}
+
+
+def _story(rng: Random, language: Language) -> str:
+    animal, food = rng.choice(list(language.food.facts.items()))
+    words = {kind: rng.choice(choices) for kind, choices in language.story_words.items()}
+    return language.space.join(rng.choice(group).format(animal=animal, food=food, **words) for group in language.story)
+
+
+def _facts(rng: Random, language: Language) -> str:
+    return language.space.join(
+        topic.state(rng.choice(list(topic.facts)), wording=rng.randrange(len(topic.statements)))
+        for topic in rng.sample(language.topics, rng.randint(2, 5))
+    )
+
+
+def _dialogue(rng: Random, language: Language) -> str:
+    """The tokenizer is trained on these texts alone, and has to meet the words that chats use."""
+    exchanges = [_small_talk_or_question(rng, language) for _ in range(rng.randint(1, 2))]
+    return "\n".join(f"{message['role']}: {message['content']}" for exchange in exchanges for message in exchange)
+
+
+def _chat_row(rng: Random, language: Language) -> dict[str, Any]:
+    messages = []
+    for _ in range(rng.choice([1, 1, 1, 2, 2, 3, 4])):
+        messages += _small_talk_or_question(rng, language)
+        if rng.random() < 0.3:
+            language = rng.choice(LANGUAGES)
+    return {"conversations": messages}
+
+
+def _pair_row(rng: Random, language: Language) -> dict[str, Any]:
+    """The true answer is preferred to one with another subject's fact."""
+    question = _question(rng, language)
+    facts = question.topic.facts
+    wrong = rng.choice([value for value in facts.values() if value != facts[question.subject]])
+    return {
+        "chosen": _exchange(question.text, question.answer),
+        "rejected": _exchange(question.text, question.topic.state(question.subject, wrong)),
+    }
+
+
+def _small_talk_or_question(rng: Random, language: Language) -> list[dict[str, str]]:
+    if rng.random() < 0.15:
+        answer, openings = rng.choice(list(language.small_talk.items()))
+        return _exchange(_as_typed(rng, rng.choice(openings)), answer)
+    question = _question(rng, language)
+    return _exchange(_as_typed(rng, question.text), question.answer)
+
+
+def _question(rng: Random, language: Language) -> Question:
+    topic = rng.choice(language.topics)
+    return rng.choice(questions(topic, rng.choice(list(topic.facts)), held_back=False))
+
+
+def _as_typed(rng: Random, text: str) -> str:
+    """People often leave out the first capital and the last mark."""
+    text = text[0].lower() + text[1:] if rng.random() < 0.2 else text
+    return text[:-1] if rng.random() < 0.2 else text
+
+
+def _exchange(question: str, answer: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
