@@ -59,7 +59,7 @@ def _facts(rng: Random, language: Language) -> str:
 def _dialogue(rng: Random, language: Language) -> str:
     """The tokenizer is trained on these texts alone, and has to meet the words that chats use."""
     exchanges = [_small_talk_or_question(rng, language) for _ in range(rng.randint(1, 2))]
-    return "\n".join(f"{message['role']}: {message['content']}" for exchange in exchanges for message in exchange)
+    return "\n".join(f"{message['role']}:\n{message['content']}" for exchange in exchanges for message in exchange)
 
 
 def _chat_row(rng: Random, language: Language) -> dict[str, Any]:

@@ -1,0 +1,91 @@
+"""`mindling demo`: from nothing to a tiny chat model, on the built-in sample."""
+
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from mindling.console import say
+from mindling.errors import MindlingError
+from mindling.model.sampling import Sampling
+from mindling.program import parse_flags
+from mindling.sample.rows import Question, questions
+from mindling.sample.world import LANGUAGES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Train a tokenizer, pretrain a tiny model and teach it to chat, all on generated text. Then ask it questions."""
+
+    out_dir: Path | None = None
+    """Where the two runs go. By default, a new folder under runs/."""
+    max_steps: int | None = None
+    """Updates in each stage. By default, enough to learn the sample."""
+
+
+def main(args: Sequence[str]) -> None:
+    options = parse_flags(Options, args, "mindling demo")
+    start = time.monotonic()
+
+    from mindling.train import pretrain, sft
+
+    folder = options.out_dir or new_folder()
+    if folder.exists() and any(folder.iterdir()):
+        raise MindlingError(f"--out_dir {folder} is not empty. Give a new folder, or leave the flag out.")
+    base, chat = folder / "pretrain", folder / "sft"
+    length = [] if options.max_steps is None else ["--max_steps", str(options.max_steps)]
+
+    say("\n== 1 of 3: train a tokenizer, then pretrain a model to continue text ==")
+    pretrain.main(["--out_dir", str(base), *length])
+    say("\n== 2 of 3: teach it to chat (SFT) ==")
+    sft.main(["--model", str(base), "--out_dir", str(chat), *length])
+    say("\n== 3 of 3: ask it questions ==")
+    quiz(chat)
+    print(f"That took {time.monotonic() - start:.0f} seconds. The model knows only the sample's small world.")
+    print(f"To go on chatting:\n\n  {shlex.join([*this_command(), 'chat', '--model', str(chat)])}")
+
+
+def new_folder() -> Path:
+    return next(folder for number in count(1) if not (folder := Path("runs", f"demo-{number}")).exists())
+
+
+def quiz_questions(*, held_back: bool) -> list[Question]:
+    """In each language, a few questions from the training set, or a few that are worded as it never words them."""
+    topics, position = (slice(2, 5), 1) if held_back else (slice(0, 2), 3)
+    return [
+        questions(topic, list(topic.facts)[position], held_back=held_back)[0]
+        for language in LANGUAGES
+        for topic in language.topics[topics]
+    ]
+
+
+def quiz(run: Path) -> None:
+    from mindling.model.conversation import Conversation
+    from mindling.model.folder import best_device, load_model
+
+    loaded = load_model(run, best_device())
+    conversation = Conversation(loaded.model, loaded.tokenizer, Sampling(temperature=0, max_new_tokens=40))
+    marks = []
+    for held_back in (False, True):
+        print("\nNew questions, not in the training set:" if held_back else "\nQuestions from the training set:")
+        for question in quiz_questions(held_back=held_back):
+            conversation.reset()
+            reply = "".join(conversation.reply(question.text))
+            marks.append(reply == question.answer)
+            print(f"  Q: {question.text}\n  A: {reply}  [{'right' if marks[-1] else 'wrong'}]")
+    print(f"\n{sum(marks)} of {len(marks)} answers are right.")
+
+
+def this_command() -> list[str]:
+    """How to run `mindling` from the user's shell, where its virtual environment may not be active."""
+    python = Path(sys.executable)
+    if (found := shutil.which("mindling")) and Path(found).parent == python.parent:
+        return ["mindling"]
+    if python.is_relative_to(Path.cwd()):
+        python = python.relative_to(Path.cwd())
+    script = python.with_name("mindling")
+    return [str(script)] if script.is_file() else [str(python), "-m", "mindling"]
