@@ -23,7 +23,9 @@ class EncodedTurn:
 @dataclass(frozen=True)
 class ChatFormat:
     tokenizer: Tokenizer
-    default_system: str | None = None
+    start_id: int
+    end_id: int
+    default_system: str | None
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:
@@ -31,13 +33,14 @@ class ChatFormat:
         default_system = None
         if tokenizer.chat_template is not None:
             default_system = default_system_of(tokenizer.chat_template, tokenizer.start_token, tokenizer.end_token)
-        special = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values() if token.special}
+        added = tokenizer.backend.get_added_tokens_decoder()
+        special = {token.content: index for index, token in added.items() if token.special}
         if missing := [marker for marker in (START, END) if marker not in special]:
             raise MindlingError(
                 f"The tokenizer has no special token {' or '.join(missing)}, which ChatML needs to mark turns. "
                 "Use a model whose tokenizer has both, such as one from `mindling pretrain`."
             )
-        return cls(tokenizer, default_system)
+        return cls(tokenizer, special[START], special[END], default_system)
 
     @property
     def template(self) -> str:
@@ -57,17 +60,9 @@ class ChatFormat:
         return [[self._with_markers(turn, next(text_ids)) for turn in chat] for chat in turns]
 
     def _with_markers(self, turn: Turn, text_ids: list[int]) -> EncodedTurn:
-        ids = [self._start_id, *text_ids, self._end_id]
+        ids = [self.start_id, *text_ids, self.end_id]
         trained = range(common_prefix_length(ids, self._reply_header), len(ids)) if turn.trained else range(0)
         return EncodedTurn(turn.role, ids + self._line_break, trained)
-
-    @cached_property
-    def _start_id(self) -> int:
-        return int(self.tokenizer.backend.token_to_id(START))
-
-    @cached_property
-    def _end_id(self) -> int:
-        return int(self.tokenizer.backend.token_to_id(END))
 
     @cached_property
     def _line_break(self) -> list[int]:
@@ -75,7 +70,7 @@ class ChatFormat:
 
     @cached_property
     def _reply_header(self) -> list[int]:
-        return [self._start_id, *self.tokenizer.encode("assistant\n")]
+        return [self.start_id, *self.tokenizer.encode("assistant\n")]
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
