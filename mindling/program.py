@@ -16,7 +16,7 @@ from mindling.errors import MindlingError, StoppedError
 Options = TypeVar("Options")
 
 
-def parse_flags(kind: type[Options], args: Sequence[str], name: str, default: Options | None = None) -> Options:
+def parse_flags(kind: type[Options], args: Sequence[str] | None, name: str, default: Options | None = None) -> Options:
     """Fill the dataclass `kind` from flags, in `--snake_case` or `--kebab-case`."""
     return tyro.cli(
         kind,

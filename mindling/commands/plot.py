@@ -1,0 +1,39 @@
+"""`mindling plot`: the curves of one run, or of several side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from mindling.errors import MindlingError
+from mindling.program import parse_flags
+from mindling.train.curves import draw_curves, read_metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Draw the curves of one run, or of several side by side. A run may still be going."""
+
+    runs: tyro.conf.Positional[tuple[Path, ...]]
+    """Run folders."""
+    out: Path | None = None
+    """The picture. By default curves.png: in the run's folder, or for several runs in the current one."""
+
+
+def main(args: Sequence[str]) -> None:
+    options = parse_flags(Options, args, "mindling plot")
+    if not options.runs:
+        raise MindlingError("Name at least one run folder: mindling plot RUN [RUN ...].")
+    for run in options.runs:
+        if not (run / "metrics.jsonl").is_file():
+            raise MindlingError(f"{run} has no metrics.jsonl. Name a run folder, as given to --out_dir.")
+    target = options.out or (options.runs[0] if len(options.runs) == 1 else Path()) / "curves.png"
+    if target.suffix not in (".png", ".svg", ".pdf"):
+        raise MindlingError(f"--out {target} must end in .png, .svg or .pdf.")
+    short = len({run.resolve().name for run in options.runs}) == len(options.runs)
+    names = [run.resolve().name if short else str(run) for run in options.runs]
+    draw_curves(
+        {name: read_metrics(run / "metrics.jsonl") for name, run in zip(names, options.runs, strict=True)}, target
+    )
+    print(target)

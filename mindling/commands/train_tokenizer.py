@@ -1,0 +1,47 @@
+"""`mindling tokenizer`: train a tokenizer, and measure it on text that it has not seen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mindling.errors import MindlingError
+from mindling.files import written_aside
+from mindling.program import parse_flags
+from mindling.train.data.options import DataOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(DataOptions):
+    """Train a byte-level BPE tokenizer on text, chats or preference pairs."""
+
+    out_dir: Path
+    """A new folder for the tokenizer."""
+    vocab_size: int = 6400
+    """How many tokens it should have."""
+
+
+def main(args: Sequence[str]) -> None:
+    options = parse_flags(Options, args, "mindling tokenizer")
+    if options.out_dir.exists() and (options.out_dir.is_file() or any(options.out_dir.iterdir())):
+        raise MindlingError(f"{options.out_dir} is not an empty folder. Use another --out_dir.")
+
+    from mindling.tokenizer.bpe import check_vocab_size
+    from mindling.train.data.formats import AnyText
+    from mindling.train.data.held_out import split_off
+    from mindling.train.data.reader import Reader
+    from mindling.train.data.vocabulary import train_tokenizer
+
+    check_vocab_size(options.vocab_size)
+    reader = Reader.open(options.data_path, AnyText(options.text_key), options)
+    reader.check()
+    held_out = split_off(reader, 0.02)
+    tokenizer = train_tokenizer(reader, options.vocab_size, held_out)
+    with written_aside(options.out_dir.absolute()) as aside:
+        tokenizer.save(aside)
+    print(f"Wrote a tokenizer of {tokenizer.vocab_size:,} tokens to {options.out_dir}.")
+    if texts := [text for record in held_out.values() for text in record]:
+        tokens = sum(map(len, tokenizer.encode_batch(texts)))
+        size, characters = sum(len(text.encode()) for text in texts), sum(map(len, texts))
+        print(f"On held-out text: {size / tokens:.2f} bytes a token, {characters / tokens:.2f} characters a token.")
+    else:
+        print("There are too few rows to measure its compression on held-out text.")

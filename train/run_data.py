@@ -1,0 +1,81 @@
+"""The data of one run: its readers, its held-out rows, and the checks that come before the first update."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+from filelock import FileLock
+
+from mindling.console import say, warn
+from mindling.errors import MindlingError
+from mindling.files import written_aside
+from mindling.sample import sample_rows
+from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.data.batches import Batch, group_examples
+from mindling.train.data.convert import cache_folder
+from mindling.train.data.examples import RowFormat
+from mindling.train.data.held_out import split_off
+from mindling.train.data.reader import Reader
+from mindling.train.options import TrainOptions
+
+LARGEST_VAL_BYTES = 16_000_000
+FIT_SAMPLE_BYTES = 400_000
+
+
+@dataclass
+class RunData:
+    reader: Reader
+    held_out_records: list[Any]
+    held_out_hashes: frozenset[int]
+    """The rows that training must skip."""
+
+    @classmethod
+    def open(cls, options: TrainOptions, row_format: RowFormat[Any]) -> Self:
+        if not options.data_path:
+            say("No --data_path was given, so this run uses the built-in sample: generated Chinese and English text.")
+        reader = Reader.open(options.data_path or [str(sample_file(options.stage))], row_format, options)
+        reader.check()
+        if options.val_path is None:
+            chosen = split_off(reader, options.val_fraction)
+            if options.val_fraction and not chosen:
+                say("There are too few rows to hold any out, so the run has no held-out loss. --val_path gives one.")
+            return cls(reader, list(chosen.values()), frozenset(chosen))
+        val_reader = Reader.open([options.val_path], row_format, options)
+        val_reader.check()
+        if val_reader.blocks.total_bytes > LARGEST_VAL_BYTES:
+            say(f"--val_path is large, so evaluation uses {LARGEST_VAL_BYTES // 10**6} MB from across it.")
+        rows = val_reader.read(val_reader.blocks.sample(LARGEST_VAL_BYTES))
+        val_reader.report(rows.problems)
+        return cls(reader, rows.records, frozenset())
+
+    def refuse_mostly_dropped(self, tokenizer: Tokenizer, max_seq_len: int) -> None:
+        records = list(self.reader.sample(FIT_SAMPLE_BYTES))
+        dropped = self.reader.format.encode(records, tokenizer, max_seq_len).dropped
+        if dropped * 2 > len(records):
+            raise MindlingError(
+                f"{dropped:,} of the {len(records):,} rows checked have nothing to train on within their first "
+                f"{max_seq_len} tokens. Raise --max_seq_len."
+            )
+
+    def held_out_batches(
+        self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int
+    ) -> list[Batch] | None:
+        """This process's share, or None if the run has nothing to evaluate on."""
+        examples = self.reader.format.encode(self.held_out_records, tokenizer, options.max_seq_len).examples
+        if self.held_out_records and not examples:
+            warn("No held-out row fits --max_seq_len, so the run has no held-out loss.")
+        groups = group_examples(examples, options.batch_size, options.max_seq_len)
+        return [Batch.of(group, options.max_seq_len) for group in groups[rank::processes]] if groups else None
+
+
+def sample_file(stage: str) -> Path:
+    """The generated sample as a file, so that it takes the same path as anyone's data."""
+    content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in sample_rows(stage)).encode()
+    path = cache_folder() / f"generated-{stage}-{xxhash.xxh3_64_hexdigest(content)}.jsonl"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            with written_aside(path) as aside:
+                aside.write_bytes(content)
+    return path
