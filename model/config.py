@@ -53,6 +53,8 @@ class ModelConfig:
 
     @classmethod
     def from_transformers(cls, settings: dict[str, Any]) -> Self:
+        if not isinstance(settings, dict):
+            raise MindlingError("The model's config.json is not a JSON object. Copy or download it again.")
         _refuse_unimplemented(settings)
         qwen = settings["model_type"] == "qwen3"
         defaults = {  # What transformers assumes where the file is silent.
@@ -63,10 +65,13 @@ class ModelConfig:
             "max_position_embeddings": 32768 if qwen else 2048,
             "tie_word_embeddings": False,
         }
-        given = settings | (settings.get("rope_parameters") or {}) | {"qk_norm": qwen}
-        values = defaults | {name: value for name, value in given.items() if value is not None}
+        rotary = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        given = settings | rotary | {"qk_norm": qwen}
+        values: dict[str, Any] = defaults | {name: value for name, value in given.items() if value is not None}
         if missing := [name for name in SHAPE_FLAGS if values.get(name) is None]:
             raise MindlingError(f"The model's config.json lacks {', '.join(missing)}. Copy or download it again.")
+        if wrong := [field.name for field in fields(cls) if not isinstance(values[field.name], int | float)]:
+            raise MindlingError(f"The model's config.json has the wrong type of value for {', '.join(wrong)}. Fix it.")
         return cls(**{field.name: values[field.name] for field in fields(cls)})
 
 
@@ -92,13 +97,18 @@ PRESETS = {
 def _refuse_unimplemented(settings: dict[str, Any]) -> None:
     """A setting that we ignored would give a model that loads and is wrong."""
     rotary = [settings.get(name) or {} for name in ("rope_scaling", "rope_parameters")]
-    sliding = settings.get("sliding_window") and settings.get("use_sliding_window", True)
+    # Qwen3's files may give a window that they never switch on.
+    switched_on = settings.get("use_sliding_window", settings.get("model_type") != "qwen3")
+    sliding = switched_on and settings.get("sliding_window")
     features = {
         "experts": any(settings.get(name) for name in ("num_experts", "num_local_experts", "use_moe")),
         "rotary scaling (rope_scaling)": any(
             part.get("rope_type", part.get("type", "default")) != "default" for part in rotary
         ),
-        "partial rotary positions": any(part.get("partial_rotary_factor", 1) != 1 for part in [settings, *rotary]),
+        "interleaved rotary pairs (rope_interleaved)": settings.get("rope_interleaved"),
+        "partial rotary positions (partial_rotary_factor)": any(
+            part.get("partial_rotary_factor", 1) != 1 for part in [settings, *rotary]
+        ),
         "a sliding window (sliding_window)": sliding or "sliding_attention" in (settings.get("layer_types") or ()),
         "biases (attention_bias)": settings.get("attention_bias"),
         "biases (mlp_bias)": settings.get("mlp_bias"),

@@ -1,5 +1,6 @@
 """The model folder: the one weight format, which stock `transformers` opens with no custom code."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +13,20 @@ from torch import Tensor
 
 from mindling.errors import MindlingError
 from mindling.files import read_json, write_json
-from mindling.locate import locate
+from mindling.locate import PICKLED_FILES, SMALL_FILES, locate
 from mindling.model.config import ModelConfig
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, load_adapter, merged_weights
 from mindling.tokenizer.bpe import Tokenizer
 
 RECORD_FILE = "training_record.json"
+# In the order in which transformers prefers them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 @dataclass
@@ -32,10 +40,11 @@ class LoadedModel:
 
 def load_model(name: str | Path, device: str | torch.device = "cpu") -> LoadedModel:
     """Load a run folder, a checkpoint, a model folder, an adapter (merged into its base) or a Hub id, in fp32."""
-    folder = locate(name)
+    # A Hub model's weights are fetched only once its config and tokenizer have been accepted.
+    folder = locate(name, hub_files=SMALL_FILES)
     if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
-        base = load_model(read_json(folder / ADAPTER_CONFIG)["base_model_name_or_path"])
-        load_adapter(folder, base.model)
+        base = _load_base(folder)
+        load_adapter(locate(name), base.model)
         model = model_from_weights(base.model.config, merged_weights(base.model))
         tokenizer = Tokenizer.load(folder) if (folder / "tokenizer.json").is_file() else base.tokenizer
         return LoadedModel(model.to(device), tokenizer, read_stages(folder) or base.stages, folder)
@@ -48,6 +57,9 @@ def load_model(name: str | Path, device: str | torch.device = "cpu") -> LoadedMo
             f"The tokenizer in {folder} has {tokenizer.vocab_size} tokens, but the model has {config.vocab_size}. "
             "Put the model's own tokenizer back."
         )
+    folder = locate(name)
+    if _weight_file(folder) is None:
+        folder = locate(name, hub_files=PICKLED_FILES)
     model = model_from_weights(config, read_weights(folder))
     return LoadedModel(model.to(device), tokenizer, read_stages(folder), folder)
 
@@ -76,27 +88,50 @@ def save_model(
 
 
 def read_stages(folder: Path) -> list[dict[str, Any]]:
-    return list(read_json(folder / RECORD_FILE)["stages"]) if (folder / RECORD_FILE).is_file() else []
+    if not (folder / RECORD_FILE).is_file():
+        return []
+    match read_json(folder / RECORD_FILE):
+        case {"stages": list(stages)} if all(isinstance(stage, dict) for stage in stages):
+            return stages
+    raise MindlingError(f"{folder / RECORD_FILE} has no list of stages. Copy it again, or delete it.")
 
 
 def write_stages(folder: Path, stages: Sequence[Mapping[str, Any]]) -> None:
     write_json(folder / RECORD_FILE, {"stages": list(stages)})
 
 
+def stored_dtype(folder: Path) -> torch.dtype:
+    """The number type that a folder's config.json gives for its weights."""
+    settings = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    halves = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+    return halves.get(settings.get("dtype", settings.get("torch_dtype", "")), torch.float32)
+
+
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """All tensors of a folder, sharded or not, under the names that `GPT` uses."""
-    index = folder / "model.safetensors.index.json"
-    files = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+    first = _weight_file(folder)
+    if first is None:
+        raise MindlingError(f"{folder} has no weights, such as a model.safetensors. Copy or download it again.")
     weights: dict[str, Tensor] = {}
-    for file in files:
+    for file in _shards(first) if first.suffix == ".json" else [first]:
         try:
-            weights |= load_file(folder / file)
+            weights |= load_file(file) if file.suffix == ".safetensors" else read_pickle(file)
         except (OSError, SafetensorError) as error:
-            raise MindlingError(
-                f"Could not read {folder / file}: {error}. Copy or download it again. Only safetensors weights are "
-                "read; `save_pretrained` in transformers converts a pytorch_model.bin."
-            ) from error
+            raise MindlingError(f"Could not read {file}: {error}. Copy or download it again.") from error
     return {name.removeprefix("model."): weight for name, weight in weights.items()}
+
+
+def read_pickle(file: Path) -> Any:
+    """Read a file from `torch.save` without running any code that it carries."""
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise MindlingError(
+            f"{file} is not a plain file of tensors, and loading anything more could run code from it. "
+            "Download it again, or have its author save the `state_dict()` alone."
+        ) from error
+    except Exception as error:  # A damaged file fails in many ways.
+        raise MindlingError(f"Could not read {file} ({error!r}). Copy or download it again.") from error
 
 
 def model_from_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> GPT:
@@ -113,6 +148,7 @@ def model_from_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> GP
     faults = {
         "missing": shapes.keys() - weights.keys(),
         "unexpected": weights.keys() - shapes.keys(),
+        "not floating point": {name for name, weight in weights.items() if not weight.is_floating_point()},
         "wrong shape": {name for name in shapes.keys() & weights.keys() if weights[name].shape != shapes[name]},
     }
     if found := [f"{fault}: {', '.join(sorted(names)[:4])}" for fault, names in faults.items() if names]:
@@ -124,3 +160,25 @@ def model_from_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> GP
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _load_base(adapter: Path) -> LoadedModel:
+    settings = adapter / ADAPTER_CONFIG
+    base = read_json(settings).get("base_model_name_or_path")
+    if not base or Path(base).resolve() == adapter.resolve():
+        raise MindlingError(f"The adapter names no base model. Set base_model_name_or_path in {settings}.")
+    try:
+        return load_model(base)
+    except MindlingError as error:
+        raise MindlingError(f"The base model named in {settings} did not load: {error}") from error
+
+
+def _weight_file(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+
+
+def _shards(index: Path) -> list[Path]:
+    match read_json(index):
+        case {"weight_map": dict(files)}:
+            return [index.parent / name for name in sorted(set(files.values()))]
+    raise MindlingError(f"{index} has no weight_map. Copy or download it again.")

@@ -1,0 +1,52 @@
+"""`mindling export`: write a standalone model folder or a GGUF file."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from mindling.console import say
+from mindling.errors import MindlingError
+from mindling.program import parse_flags
+
+DTYPES = {"hf": ("fp32", "fp16", "bf16"), "gguf": ("fp32", "fp16", "q8_0")}
+# How llama.cpp and torch spell the same types.
+SYNONYMS = {"f32": "fp32", "float32": "fp32", "f16": "fp16", "float16": "fp16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Write a model in a form that other programs run, with any adapter merged."""
+
+    model: str
+    """A run folder, a checkpoint, a model folder, an adapter or a Hub id."""
+    format: Literal["hf", "gguf"] = "hf"
+    """hf is a folder for transformers and lm-eval. gguf is one file for llama.cpp and Ollama."""
+    out: Path
+    """The folder or file to write."""
+    dtype: str = "fp32"
+    """fp32 (or f32) and fp16 (or f16) for either format, bf16 for hf, q8_0 for gguf."""
+    overwrite: bool = False
+    """Replace an earlier export at --out."""
+
+
+def main(args: Sequence[str]) -> None:
+    options = parse_flags(Options, args, "mindling export")
+    dtype = SYNONYMS.get(options.dtype.lower(), options.dtype.lower())
+    if dtype not in DTYPES[options.format]:
+        choices = ", ".join(DTYPES[options.format])
+        raise MindlingError(f"--format {options.format} has no --dtype {options.dtype}. Choose one of {choices}.")
+    if options.format == "hf" and options.out.suffix == ".gguf":
+        raise MindlingError(f"--format hf writes a folder, but --out {options.out} is a GGUF file. Pass --format gguf.")
+
+    from mindling.exchange.gguf_file import export_gguf
+    from mindling.exchange.hf_folder import export_folder
+
+    if options.format == "hf":
+        export_folder(options.model, options.out, dtype, overwrite=options.overwrite)
+    else:
+        modelfile = export_gguf(options.model, options.out, dtype, overwrite=options.overwrite)
+        say(f"Serve it with llama.cpp:  llama-server -m {shlex.quote(str(options.out))}")
+        say(f"Or add it to Ollama:      ollama create NAME -f {shlex.quote(str(modelfile))}")
+    print(options.out)

@@ -1,0 +1,37 @@
+"""`mindling push`: upload a model to the Hugging Face Hub."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mindling.console import say
+from mindling.program import parse_flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Upload a model, its tokenizer, its curves and a model card. Log in first with `hf auth login`."""
+
+    model: str
+    """A run folder, a checkpoint, a model folder or an adapter."""
+    repo_id: str
+    """Where it goes, as USER/NAME. The repository is created if need be."""
+    public: bool = False
+    """Let everyone see the model. Otherwise it is private."""
+    dry_run: bool = False
+    """List the files and upload nothing."""
+
+
+def main(args: Sequence[str]) -> None:
+    options = parse_flags(Options, args, "mindling push")
+
+    from mindling.exchange.hub import check_repo_id, push_model
+    from mindling.exchange.hub_files import files_to_upload
+
+    if not options.dry_run:
+        print(push_model(options.model, options.repo_id, private=not options.public))
+        return
+    check_repo_id(options.repo_id)
+    with files_to_upload(options.model, options.repo_id) as files:
+        for file in files:
+            print(f"{file.name:<24} {file.stat().st_size:>15,} bytes")
+    say(f"Dry run: nothing was uploaded to {options.repo_id} ({'public' if options.public else 'private'}).")

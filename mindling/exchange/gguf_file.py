@@ -1,0 +1,96 @@
+"""Exporting a GGUF file, which llama.cpp and the tools built on it open."""
+
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+
+from mindling.console import say
+from mindling.exchange.destination import claim_file
+from mindling.exchange.gguf_vocabulary import Vocabulary
+from mindling.exchange.number_range import check_weights_fit
+from mindling.exchange.ollama import claim_modelfile, modelfile_text
+from mindling.exchange.prompting import needs_start_token
+from mindling.files import written_aside
+from mindling.model.config import ModelConfig
+from mindling.model.folder import load_model
+from mindling.model.gpt import GPT
+
+Storage = gguf.GGMLQuantizationType
+DTYPES = {
+    "fp32": (Storage.F32, gguf.LlamaFileType.ALL_F32),
+    "fp16": (Storage.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "q8_0": (Storage.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+
+
+def export_gguf(model: str | Path, out: Path, dtype: str = "fp32", *, overwrite: bool = False) -> Path:
+    """Write the GGUF file, and an Ollama Modelfile beside it. Return the Modelfile's path."""
+    target = claim_file(out, "--out", overwrite=overwrite)
+    modelfile = claim_modelfile(target, overwrite=overwrite)
+    loaded = load_model(model)
+    config, tokenizer = loaded.model.config, loaded.tokenizer
+    vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
+    check_weights_fit(loaded.model, torch.float32 if dtype == "fp32" else torch.float16)
+    storage, file_type = DTYPES[dtype]
+
+    with written_aside(modelfile) as text_file, written_aside(target) as file:
+        text_file.write_text(modelfile_text(loaded, target.name), encoding="utf-8", newline="\n")
+        with closing(gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[_architecture(config)])) as writer:
+            writer.add_name(target.stem)
+            writer.add_file_type(file_type)
+            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+            _add_shape(writer, config)
+            vocabulary.add_to(writer)
+            writer.add_add_bos_token(needs_start_token(loaded))
+            if tokenizer.chat_template is not None:
+                writer.add_chat_template(tokenizer.chat_template)
+            _add_weights(writer, loaded.model, storage)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+    return modelfile
+
+
+def _architecture(config: ModelConfig) -> gguf.MODEL_ARCH:
+    return gguf.MODEL_ARCH.QWEN3 if config.qk_norm else gguf.MODEL_ARCH.LLAMA
+
+
+def _add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _add_weights(writer: gguf.GGUFWriter, model: GPT, storage: Storage) -> None:
+    config, unquantized = model.config, 0
+    names = gguf.get_tensor_name_map(_architecture(config), config.num_hidden_layers)
+    block_size, _ = gguf.GGML_QUANT_SIZES[storage]
+    for name, weight in model.state_dict().items():
+        # llama.cpp turns neighbouring pairs in a Llama, but the same pairs as we do in a Qwen3.
+        if name.endswith(("q_proj.weight", "k_proj.weight")) and not config.qk_norm:
+            weight = _interleave_rotary_pairs(weight, config.head_size)
+        kind = Storage.F32 if weight.ndim == 1 else storage  # llama.cpp reads norms only as f32.
+        if weight.ndim == 2 and weight.shape[1] % block_size:
+            kind, unquantized = Storage.F16, unquantized + 1
+        layer = name.removesuffix(".weight")
+        gguf_name = names[layer if layer == "lm_head" else f"model.{layer}"]
+        writer.add_tensor(f"{gguf_name}.weight", gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+    if unquantized:
+        say(f"{unquantized} matrices are stored as f16: q8_0 needs rows that are a multiple of {block_size} long.")
+
+
+def _interleave_rotary_pairs(weight: Tensor, head_size: int) -> Tensor:
+    """Reorder each head's rows, so that the pair (i, i + half a head) becomes (2i, 2i + 1)."""
+    return weight.reshape(-1, 2, head_size // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)

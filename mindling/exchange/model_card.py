@@ -1,0 +1,126 @@
+"""The model card: the README.md that the Hub shows, written from the model's own record."""
+
+import re
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from mindling.exchange.prompting import is_chat_model
+from mindling.model.folder import LoadedModel
+
+STAGE_NAMES = {"pretrain": "Pretraining", "sft": "SFT", "dpo": "DPO", "import": "Imported from MiniMind"}
+HELD_OUT_NAMES = {
+    "val_loss": "loss",
+    "val_perplexity": "perplexity",
+    "val_bits_per_byte": "bits per byte",
+    "val_reward_margin": "reward margin",
+    "val_reward_accuracy": "reward accuracy",
+}
+USAGE = """```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("{repo_id}")
+model = AutoModelForCausalLM.from_pretrained("{repo_id}")
+
+{prompt}
+inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
+output = model.generate(**inputs, max_new_tokens=64)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```
+
+Or with Mindling: `mindling {command} --model {repo_id} --prompt "{example}"`"""
+CHAT_PROMPT = """messages = [{"role": "user", "content": "Hello!"}]
+prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"""
+
+
+def model_card(loaded: LoadedModel, repo_id: str, *, has_curves: bool) -> str:
+    kind = "chat model" if is_chat_model(loaded) else "base model: it continues text, and was not taught to chat"
+    sections = [
+        f"---\n{_metadata(loaded)}\n---",
+        f"# {_literal(repo_id.partition('/')[2])}",
+        f"A {kind}. Uploaded with Mindling. Small models state falsehoods fluently, so do not rely on its answers.",
+        f"## Use\n\n{_usage(loaded, repo_id)}",
+        f"## Shape\n\n{_shape(loaded)}",
+        f"## Training\n\n{_training(loaded.stages)}",
+        *(["![Curves of the last run](curves.png)"] if has_curves else []),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _metadata(loaded: LoadedModel) -> str:
+    bases = [stage["base"] for stage in loaded.stages if stage.get("base")]
+    return ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["mindling", *(["conversational"] if is_chat_model(loaded) else [])],
+        base_model=bases[-1] if bases else None,
+    ).to_yaml()
+
+
+def _usage(loaded: LoadedModel, repo_id: str) -> str:
+    if is_chat_model(loaded):
+        return USAGE.format(repo_id=repo_id, prompt=CHAT_PROMPT, command="chat", example="Hello")
+    start = "tokenizer.bos_token + " if loaded.tokenizer.has_start_token else ""
+    return USAGE.format(repo_id=repo_id, prompt=f'prompt = {start}"Once"', command="generate", example="Once")
+
+
+def _shape(loaded: LoadedModel) -> str:
+    config = loaded.model.config
+    facts = {
+        "Parameters": f"{sum(weight.numel() for weight in loaded.model.parameters()):,}",
+        "Architecture": "Qwen3" if config.qk_norm else "Llama",
+        "Layers": config.num_hidden_layers,
+        "Width": config.hidden_size,
+        "Query heads": config.num_attention_heads,
+        "Key-value heads": config.num_key_value_heads,
+        "Feed-forward width": config.intermediate_size,
+        "Vocabulary": f"{config.vocab_size:,}",
+        "Context": f"{config.max_position_embeddings:,}",
+    }
+    return _table(["Setting", "Value"], [[name, str(value)] for name, value in facts.items()])
+
+
+def _training(stages: list[dict[str, Any]]) -> str:
+    if not stages:
+        return "These weights came with no record of their training."
+    return _table(["Stage", "Data", "Steps", "Tokens", "Settings", "Held-out"], [_row(stage) for stage in stages])
+
+
+def _row(stage: dict[str, Any]) -> list[str]:
+    settings = {
+        "from": stage.get("base"),
+        "optimizer": stage.get("optimizer"),
+        "learning rate": stage.get("learning_rate"),
+        "sequence length": stage.get("max_seq_len"),
+        "LoRA rank": stage.get("lora_rank"),
+    }
+    held_out = {label: (stage.get("held_out") or {}).get(name) for name, label in HELD_OUT_NAMES.items()}
+    return [
+        STAGE_NAMES.get(stage.get("stage", "")) or _cell(stage.get("stage")),
+        ", ".join(_cell(file) for file in stage.get("data", [])),
+        _cell(stage.get("steps")),
+        _cell(stage.get("tokens")),
+        ", ".join(f"{label} {_cell(value)}" for label, value in settings.items() if value),
+        ", ".join(f"{label} {_cell(value)}" for label, value in held_out.items() if value is not None),
+    ]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.3f}" if abs(value) >= 0.1 else f"{value:.3g}"
+    return "" if value is None else _literal(str(value))
+
+
+def _literal(text: str) -> str:
+    """A code span, inside which Markdown, HTML and links are only text. It must not end early or leave its cell."""
+    line = " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    # Markdown parsers disagree on whether a backslash before an escaped bar undoes the escape.
+    line = re.sub(r"(\\*)\|", lambda bar: bar[1] * 2 + r"\|", line)
+    fence = "`" * (1 + max(map(len, re.findall(r"`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line or not line else f"`{line}`"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])

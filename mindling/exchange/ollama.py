@@ -1,0 +1,56 @@
+"""The Modelfile, which tells Ollama how to prompt a GGUF file."""
+
+from pathlib import Path
+
+from mindling.errors import MindlingError
+from mindling.exchange.prompting import chatml_format, is_chat_model, needs_start_token
+from mindling.model.folder import LoadedModel
+from mindling.model.sampling import Sampling
+from mindling.tokenizer.bpe import END, START
+
+
+def claim_modelfile(gguf_file: Path, *, overwrite: bool) -> Path:
+    """`Modelfile` beside the GGUF file, or `NAME.gguf.Modelfile` where another model already has that name."""
+    if '"' in gguf_file.name or not gguf_file.name.isprintable() or gguf_file.name == "Modelfile":
+        raise MindlingError(f"A Modelfile cannot point to {gguf_file.name!r}. Use a plain name, such as model.gguf.")
+    own_name = gguf_file.with_name(f"{gguf_file.name}.Modelfile")
+    for path in (gguf_file.with_name("Modelfile"), own_name):
+        if not path.exists():
+            return path
+        if overwrite and path.is_file() and _from_line(gguf_file.name).encode() in path.read_bytes():
+            return path
+    raise MindlingError(f"{own_name} already exists. Delete it, or choose another --out.")
+
+
+def modelfile_text(loaded: LoadedModel, gguf_name: str) -> str:
+    sampling = Sampling()
+    lines = [
+        _from_line(gguf_name),
+        *_prompt_lines(loaded),
+        f"PARAMETER num_ctx {min(loaded.model.config.max_position_embeddings, 8192)}",
+        f"PARAMETER temperature {sampling.temperature}",
+        f"PARAMETER top_p {sampling.top_p}",
+        f"PARAMETER repeat_penalty {sampling.repetition_penalty}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _from_line(gguf_name: str) -> str:
+    return f'FROM "./{gguf_name}"'
+
+
+def _prompt_lines(loaded: LoadedModel) -> list[str]:
+    if not is_chat_model(loaded):
+        return ['TEMPLATE """{{ .Prompt }}"""']
+    chat = chatml_format(loaded)
+    if chat is None:
+        return ["# No TEMPLATE: Ollama chooses one from the chat template in the GGUF file."]
+    # Ollama adds the start token even where the template has one, so the first turn leaves it out.
+    opening = "{{ if $index }}" + START + "{{ end }}" if needs_start_token(loaded) else START
+    turns = "{{ range $index, $turn := .Messages }}" + opening + "{{ .Role }}\n{{ .Content }}" + END + "\n{{ end }}"
+    lines = [f'TEMPLATE """{turns}{START}assistant\n"""', f'PARAMETER stop "{END}"']
+    if chat.default_system is not None:
+        # A Modelfile has no way to escape the quotes that would end this text.
+        system = chat.default_system.replace('"""', "'''")
+        lines.append(f'SYSTEM """{system}"""')
+    return lines

@@ -1,0 +1,27 @@
+"""How other programs must prompt a model, so that it sees what it saw in training."""
+
+from mindling.errors import MindlingError
+from mindling.model.folder import LoadedModel
+from mindling.tokenizer.bpe import START
+from mindling.tokenizer.chat import ChatFormat
+
+
+def is_chat_model(loaded: LoadedModel) -> bool:
+    """A pretrained model carries a chat template for later, but has not learned to use it."""
+    only_pretrained = bool(loaded.stages) and loaded.stages[-1].get("stage") == "pretrain"
+    return loaded.tokenizer.chat_template is not None and not only_pretrained
+
+
+def chatml_format(loaded: LoadedModel) -> ChatFormat | None:
+    """None for a base model, and for a model from elsewhere that chats in some other format."""
+    try:
+        return ChatFormat.of(loaded.tokenizer) if is_chat_model(loaded) else None
+    except MindlingError:
+        return None
+
+
+def needs_start_token(loaded: LoadedModel) -> bool:
+    """Whether every prompt begins with the start token. llama.cpp does not double one that a template has written."""
+    if chatml_format(loaded) is not None:
+        return loaded.tokenizer.start_token == START
+    return loaded.tokenizer.has_start_token

@@ -1,0 +1,34 @@
+"""Showing whether a model and a tokenizer belong together. A wrong one of the right size passes other checks."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from mindling.console import say, warn
+from mindling.model.generation import continue_text
+from mindling.model.gpt import GPT
+from mindling.model.sampling import Sampling
+from mindling.tokenizer.bpe import Tokenizer
+
+PLAIN_TEXTS = (
+    "今天天气很好，我们一起去公园散步。公园里有很多人，孩子们在草地上玩。",
+    "The weather is good today, so we are going for a walk in the park with the children.",
+)
+
+
+def show_sample(model: GPT, tokenizer: Tokenizer, prompt: str) -> None:
+    say("A sample follows. If it is gibberish, the tokenizer is the wrong one: MiniMind2's and minimind-3's differ.")
+    print(prompt + "".join(continue_text(model, tokenizer, prompt, Sampling(max_new_tokens=48, temperature=0))))
+    loss, guessing = min(_loss(model, tokenizer, text) for text in PLAIN_TEXTS), math.log(tokenizer.vocab_size)
+    if loss > 0.9 * guessing:
+        warn(
+            f"On plain Chinese and English the model's loss is {loss:.1f}, and blind guessing scores {guessing:.1f}. "
+            "Check that --tokenizer is the one that these weights were trained with."
+        )
+
+
+@torch.no_grad()
+def _loss(model: GPT, tokenizer: Tokenizer, text: str) -> float:
+    ids = torch.tensor([tokenizer.start_id, *tokenizer.encode(text)])
+    return F.cross_entropy(model(ids[None, :-1])[0], ids[1:]).item()

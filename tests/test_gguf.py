@@ -1,0 +1,167 @@
+import gzip
+import json
+import subprocess
+import urllib.request
+from dataclasses import replace
+
+import gguf
+import pytest
+import tokenizers
+import torch
+from consumers import TEXTS, lively_model, llama_cpp, llama_server, memorize, with_template
+from openai import OpenAI
+from support import corpus, mindling, tiny_model
+from tokenizers import normalizers, pre_tokenizers
+
+from mindling.exchange.gguf_vocabulary import LLAMA3_PATTERN
+from mindling.model.folder import save_model
+from mindling.model.generation import generate
+from mindling.model.sampling import Sampling
+from mindling.tokenizer.bpe import CHAT_TAGS, END, PAD, SPLIT_PATTERN, START, Tokenizer
+from mindling.tokenizer.chat import ChatFormat
+from mindling.tokenizer.templates import our_template
+
+# By default llama.cpp rounds its attention cache to f16, whatever the file holds.
+EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+REPLIES = {"the cat": "小猫喜欢河边 🙂", "小鸟": "the green bird runs 42."}
+
+
+def export(folder, model, tokenizer, dtype="f32", stage="sft", code=0):
+    save_model(folder / "model", model, tokenizer, [{"stage": stage}])
+    out = folder / f"{dtype}.gguf"
+    result = mindling("export", "--model", folder, "--format", "gguf", "--dtype", dtype, "--out", out, code=code)
+    return result.err if code else out
+
+
+def post(url, **request):
+    with urllib.request.urlopen(url, json.dumps(request).encode()) as response:
+        return json.load(response)
+
+
+def split_on(pattern):
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), behavior="isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def tokenizer_with(pre_tokenizer, normalizer=None, ignore_merges=False):
+    """Its merges are learned with no split at all, so every difference between split patterns changes the ids."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=ignore_merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=500,
+        special_tokens=[PAD, START, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        max_token_length=5,
+        show_progress=False,
+    )
+    backend.train_from_iterator(TEXTS, trainer)
+    backend.add_tokens(list(CHAT_TAGS))
+    backend.pre_tokenizer, backend.normalizer = pre_tokenizer, normalizer
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(backend)
+
+
+GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
+TOKENIZERS = {
+    "ours": lambda: Tokenizer.train(corpus(100) + TEXTS * 3, 500),
+    "qwen2": lambda: tokenizer_with(split_on(SPLIT_PATTERN)),
+    "gpt-2": lambda: tokenizer_with(GPT2),
+    "smollm": lambda: tokenizer_with(pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), GPT2])),
+    "llama-3": lambda: tokenizer_with(split_on(LLAMA3_PATTERN), ignore_merges=True),
+}
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_llama_cpp_gives_the_same_ids(tmp_path, kind):
+    tokenizer, text = TOKENIZERS[kind](), " ".join(TEXTS + corpus(20, seed=1))
+    file = export(tmp_path, tiny_model(512), tokenizer)  # The model's vocabulary is the larger, as in Qwen3.
+    command = [llama_cpp("llama-tokenize"), "-m", file, "--stdin", "--ids", "--no-escape", "--log-disable"]
+    output = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+    assert json.loads(output) == [tokenizer.start_id, *tokenizer.encode(text)]
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"pre_tokenizer": split_on(r"\p{N}{1,2}|\D+")}, "split pattern"),
+        ({"pre_tokenizer": pre_tokenizers.Sequence([pre_tokenizers.Punctuation(), GPT2])}, "Punctuation"),
+        ({"pre_tokenizer": pre_tokenizers.Metaspace()}, "not a byte-level BPE"),
+        ({"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=True)}, "add_prefix_space"),
+        ({"pre_tokenizer": GPT2, "normalizer": normalizers.NFC()}, "NFC"),
+        ({"pre_tokenizer": GPT2, "ignore_merges": True}, "ignore_merges"),
+    ],
+)
+def test_tokenizer_that_llama_cpp_would_approximate_is_refused(tmp_path, parts, cause):
+    assert cause in export(tmp_path, tiny_model(512), tokenizer_with(**parts), code=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+@pytest.mark.parametrize("shape", [{}, {"head_dim": 16, "tie_word_embeddings": False, "rope_theta": 500.0}])
+def test_llama_cpp_gives_the_same_greedy_tokens(tmp_path, tokenizer, qk_norm, shape):
+    model, prompt = lively_model(qk_norm=qk_norm, **shape), "the small cat sees 小鸟，跑步"
+    # Random weights write broken UTF-8, which the server rejects, unless only whole characters can win.
+    broken = [index for index in range(400) if "\ufffd" in tokenizer.decode([index]) or index < 3]
+    model.output_weight.data[broken] *= 0.01
+    ours = list(generate(model, [1, *tokenizer.encode(prompt)], Sampling(max_new_tokens=32, temperature=0)))
+    with llama_server(export(tmp_path, model, tokenizer, stage="pretrain"), *EXACT) as url:
+        theirs = post(f"{url}/completion", prompt=prompt, n_predict=32, temperature=0, return_tokens=True)
+    assert theirs["tokens"] == ours and len(set(ours)) > 5
+    assert theirs["content"] == tokenizer.decode(ours)
+
+
+@pytest.fixture(scope="module")
+def chat_model(tokenizer):
+    chat = ChatFormat.of(tokenizer)
+    sequences = [
+        # Text follows the end of the turn, so a server that did not stop there would show it.
+        [*chat.prompt_ids([{"role": "user", "content": question}]), *tokenizer.encode(reply), 2, 70, 71]
+        for question, reply in REPLIES.items()
+    ]
+    return memorize(tiny_model(intermediate_size=80), sequences)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "q8_0"])
+def test_llama_server_chats_with_the_openai_client(tmp_path, tokenizer, chat_model, dtype):
+    with llama_server(export(tmp_path, chat_model, with_template(tokenizer), dtype)) as url:
+        client = OpenAI(base_url=f"{url}/v1", api_key="unused")
+        for question, reply in REPLIES.items():
+            messages = [{"role": "user", "content": question}]
+            request = {"model": "tiny", "messages": messages, "temperature": 0, "max_tokens": 60}
+            whole = client.chat.completions.create(**request)
+            assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (reply, "stop")
+            assert whole.usage.prompt_tokens == len(ChatFormat.of(tokenizer).prompt_ids(messages))
+            pieces = [
+                chunk.choices[0].delta.content for chunk in client.chat.completions.create(**request, stream=True)
+            ]
+            assert "".join(filter(None, pieces)) == reply and len(pieces) > 3
+
+
+def test_llama_server_shows_its_chat_page(tmp_path, tokenizer, chat_model):
+    with (
+        llama_server(export(tmp_path, chat_model, with_template(tokenizer))) as url,
+        urllib.request.urlopen(urllib.request.Request(url, headers={"Accept-Encoding": "gzip"})) as response,
+    ):
+        page = gzip.decompress(response.read()) if response.headers["Content-Encoding"] else response.read()
+    assert b"<html" in page
+
+
+@pytest.mark.parametrize(
+    ("dtype", "usual", "odd", "error"), [("f16", "F16", "F16", 2e-3), ("q8_0", "Q8_0", "F16", 1e-2)]
+)
+def test_each_tensor_has_the_type_asked_for(tmp_path, tokenizer, dtype, usual, odd, error):
+    model = lively_model(intermediate_size=80)  # q8_0 cannot hold rows of 80.
+    exact = gguf.GGUFReader(export(tmp_path, model, tokenizer)).tensors
+    for tensor, original in zip(gguf.GGUFReader(export(tmp_path, model, tokenizer, dtype)).tensors, exact, strict=True):
+        assert tensor.tensor_type.name == ("F32" if "norm" in tensor.name else odd if "down" in tensor.name else usual)
+        restored = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        torch.testing.assert_close(restored, torch.tensor(original.data), atol=error, rtol=0)
+
+
+def test_each_gguf_file_gets_its_own_modelfile(tmp_path, tokenizer):
+    with_system = replace(tokenizer, chat_template=our_template("Be brief."))
+    export(tmp_path, tiny_model(), with_system, "f32")
+    export(tmp_path, tiny_model(), with_system, "f16", stage="pretrain")
+    chat, base = (tmp_path / "Modelfile").read_text(), (tmp_path / "f16.gguf.Modelfile").read_text()
+    assert chat.startswith('FROM "./f32.gguf"\n') and f'stop "{END}"' in chat and 'SYSTEM """Be brief."""' in chat
+    assert base.startswith('FROM "./f16.gguf"\n') and "{{ .Prompt }}" in base and START not in base
