@@ -131,6 +131,7 @@ def test_typed_markers_stay_text(tokenizer):
 @pytest.mark.parametrize("opening", ["", "<think>\n\n</think>\n\n"])
 def test_a_default_system_turn_survives_saving_and_loading(tokenizer, opening):
     template = FOREIGN_CHATML.replace("assistant\n", "assistant\n" + opening)
+    template = template.replace("{{ m.content }}", "{{ '" + opening + "' if m.role == 'assistant' }}{{ m.content }}")
     first = ChatFormat.of(replace(tokenizer, chat_template=template))
     second = ChatFormat.of(replace(tokenizer, chat_template=first.template))
     assert first.default_system == second.default_system == DEFAULT_SYSTEM

@@ -18,19 +18,16 @@ PROBE = [
     {"role": "assistant", "content": "First answer"},
     {"role": "user", "content": "Second question"},
 ]
-PROBE_IN_CHATML = "".join(f"{START}{message['role']}\n{message['content']}{END}\n" for message in PROBE)
-CHATML = re.compile(
-    f"(?:{re.escape(START)}system\n(?P<system>.*?){re.escape(END)}\n)?"
-    + re.escape(f"{PROBE_IN_CHATML}{START}assistant\n")
-    # Some reasoning models open the reply with a thought, or with an empty one.
-    + r"(?:<think>\s*(?:</think>\s*)?)?",
-    flags=re.DOTALL,
-)
+PROBE_IN_CHATML = "".join(f"{START}{m['role']}\n{m['content']}{END}\n" for m in PROBE) + f"{START}assistant\n"
+SYSTEM_TURN = f"{re.escape(START)}system\n(?P<system>.*?){re.escape(END)}\n"
+# Reasoning models, minimind-3 among them, open each reply with a thought, even an empty one.
+EMPTY_THOUGHT = r"(?<=assistant\n)<think>\s*(</think>\s*)?"
 OTHER_FORMATS = {
     "<|start_header_id|>": "Llama 3",
     "[INST]": "Llama 2 or Mistral",
     "<start_of_turn>": "Gemma",
-    "<|user|>": "Zephyr or Phi",
+    "<|user|>": "Zephyr, Phi or GLM",
+    "<|im_sep|>": "Phi-4",
     "<｜User｜>": "DeepSeek",
     "### Instruction": "Alpaca",
     "<s>user": "early MiniMind",
@@ -47,14 +44,14 @@ def our_template(default_system: str | None) -> str:
 @cache
 def default_system_of(template: str, start_token: str | None, end_token: str) -> str | None:
     """The system turn that a ChatML template adds to a chat that has none. Any other template is refused."""
-    name = next((f"{name} ({marker})" for marker, name in OTHER_FORMATS.items() if marker in template), "unknown")
+    name = next((f"{name}, with {marker}" for marker, name in OTHER_FORMATS.items() if marker in template), "unknown")
     try:
         text = _render_probe(template, start_token, end_token)
     except Exception as error:  # A template is a program from elsewhere, and can fail in any way.
         raise MindlingError(f"The model's chat template (format: {name}) does not render: {error}. {CURE}") from error
-    if match := CHATML.fullmatch(text):
+    if match := re.fullmatch(f"(?s)({SYSTEM_TURN})?{re.escape(PROBE_IN_CHATML)}", re.sub(EMPTY_THOUGHT, "", text)):
         return match["system"]
-    raise MindlingError(f"The model's chat template is not ChatML. Its format is {name}: {text[:160]!r}. {CURE}")
+    raise MindlingError(f"The model's chat template (format: {name}) is not ChatML: it writes {text[:160]!r}. {CURE}")
 
 
 def _render_probe(template: str, start_token: str | None, end_token: str) -> str:
