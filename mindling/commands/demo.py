@@ -31,7 +31,8 @@ def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling demo")
     start = time.monotonic()
 
-    from mindling.train import pretrain, sft
+    from mindling.train.pretrain import main as pretrain
+    from mindling.train.sft import main as sft
 
     folder = options.out_dir or new_folder()
     if folder.exists() and any(folder.iterdir()):
@@ -40,9 +41,9 @@ def main(args: Sequence[str]) -> None:
     length = [] if options.max_steps is None else ["--max_steps", str(options.max_steps)]
 
     say("\n== 1 of 3: train a tokenizer, then pretrain a model to continue text ==")
-    pretrain.main(["--out_dir", str(base), *length])
+    pretrain(["--out_dir", str(base), *length])
     say("\n== 2 of 3: teach it to chat (SFT) ==")
-    sft.main(["--model", str(base), "--out_dir", str(chat), *length])
+    sft(["--model", str(base), "--out_dir", str(chat), *length])
     say("\n== 3 of 3: ask it questions ==")
     quiz(chat)
     print(f"That took {time.monotonic() - start:.0f} seconds. The model knows only the sample's small world.")

@@ -39,7 +39,7 @@ def all_questions(language: Language, *, held_back: bool) -> Iterator[Question]:
 
 
 def _text_row(rng: Random, language: Language) -> dict[str, Any]:
-    (write,) = rng.choices([_story, _facts, _dialogue], weights=[1, 2, 2])
+    (write,) = rng.choices([_story, _facts, _dialogue], weights=[3, 5, 2])
     return {"text": write(rng, language)}
 
 

@@ -198,7 +198,7 @@ CHINESE = Language(
             (
                 "{subject}是什么颜色？",
                 "{subject}的颜色是什么？",
-                "请问{subject}是什么颜色的？",
+                "请问{subject}是哪种颜色？",
                 "你知道{subject}的颜色吗？",
                 "告诉我{subject}的颜色。",
             ),
@@ -209,7 +209,7 @@ CHINESE = Language(
             (
                 "{subject}的反义词是什么？",
                 "{subject}的反义词是哪个？",
-                "请问{subject}的反义词是什么？",
+                "请说出{subject}的反义词。",
                 "你知道{subject}的反义词吗？",
                 "告诉我{subject}的反义词。",
             ),

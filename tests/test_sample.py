@@ -1,0 +1,61 @@
+"""The generated sample, and the demo that trains on it."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from support import ROOT, mindling
+
+from mindling.commands.demo import quiz_questions
+from mindling.sample import sample_rows
+from mindling.sample.rows import all_questions
+from mindling.sample.world import LANGUAGES
+from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.data.chats import Chats
+from mindling.train.data.documents import Documents
+from mindling.train.data.preferences import Preferences
+
+FORMATS = {"pretrain": Documents(), "sft": Chats(), "dpo": Preferences()}
+
+
+@pytest.fixture(scope="module")
+def texts():
+    """Everything that each stage reads. A bad row would raise."""
+    return {
+        stage: [text for row in sample_rows(stage) for text in row_format.texts(row_format.parse(row))]
+        for stage, row_format in FORMATS.items()
+    }
+
+
+def test_the_sample_is_the_same_in_another_process_and_needs_no_torch():
+    code = "import sys; from mindling.sample import *; print(ascii(sample_rows('dpo')), 'torch' in sys.modules)"
+    other = subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "1"}, capture_output=True)
+    assert other.stdout.decode().strip() == f"{sample_rows('dpo')!a} False"
+
+
+def test_held_back_questions_are_in_no_stage_and_the_others_are_trained(texts):
+    everything = "\n".join({text for stage in texts.values() for text in stage}).lower()
+    held_back = [question for language in LANGUAGES for question in all_questions(language, held_back=True)]
+    assert [question.text for question in held_back if "\n" + question.text[:-1].lower() in everything] == []
+    assert [q.text for q in quiz_questions(held_back=True) if q.text[:-1].lower() in everything] == []
+    assert all(f"user\n{question.text}" in texts["sft"] for question in quiz_questions(held_back=False))
+
+
+def test_the_text_fills_the_recipes_vocabulary(texts):
+    size = tomllib.loads((ROOT / "train" / "recipes" / "sample-pretrain.toml").read_text())["vocab_size"]
+    assert Tokenizer.train(texts["pretrain"], size).vocab_size == size
+
+
+def test_the_demo_asks_the_model_that_it_trained(tmp_path, monkeypatch):
+    """Two updates teach nothing, so a right answer could only have come from somewhere else."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs" / "demo-1").mkdir(parents=True)
+    out = mindling("demo", "--max_steps", 2).out
+    assert "0 of 10 answers are right" in out
+    *_, chat, flag, model = shlex.split(out.splitlines()[-1])
+    assert (chat, tmp_path / model) == ("chat", tmp_path / "runs" / "demo-2" / "sft")
+    assert "tokens/s" in mindling(chat, flag, model, "--prompt", "Hello!", "--max_new_tokens", 2).err
+    assert "not empty" in mindling("demo", "--out_dir", "runs", code=2).err
