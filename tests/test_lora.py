@@ -1,0 +1,74 @@
+"""LoRA: the base stays as it was, and peft, transformers and our own loader agree on the result."""
+
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from support import corpus, mindling, write_jsonl
+from transformers import AutoModelForCausalLM
+
+from mindling.model.folder import load_model
+from mindling.model.lora import load_adapter
+
+IDS = torch.arange(3, 43).view(2, 20)
+SETTINGS = {"sft": ("--lora_alpha", 6, "--lora_targets", "q_proj", "down_proj"), "dpo": ()}
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def run(request, tmp_path_factory, base_model):
+    stage, folder = request.param, tmp_path_factory.mktemp("lora")
+    answers = {"completion": "green bird"} if stage == "sft" else {"chosen": "green bird", "rejected": "小猫"}
+    data = write_jsonl(folder / "data.jsonl", [{"prompt": text} | answers for text in corpus(40, longest=5)])
+    flags = ("--max_steps", 6, "--batch_size", 4, "--accumulation_steps", 1, "--max_seq_len", 64, "--num_threads", 1)
+    lora = ("--lora_rank", 4, "--learning_rate", 2e-2, *SETTINGS[stage])
+    mindling(stage, "--model", base_model, "--data_path", data, "--out_dir", folder / "run", *flags, *lora)
+    return folder / "run"
+
+
+def adapter_config(run):
+    return json.loads((run / "adapter" / "adapter_config.json").read_text())
+
+
+def test_the_flags_reach_the_adapter(run):
+    config, stage = adapter_config(run), load_model(run).stages[-1]["stage"]
+    assert (config["r"], config["lora_alpha"], len(config["target_modules"])) == {"sft": (4, 6, 2), "dpo": (4, 8, 7)}[
+        stage
+    ]
+
+
+def test_the_result_is_the_unchanged_base_plus_the_adapter(run, base_model):
+    base, merged = load_file(base_model / "model.safetensors"), load_file(run / "model" / "model.safetensors")
+    adapter, config = load_file(run / "adapter" / "adapter_model.safetensors"), adapter_config(run)
+    assert merged.keys() == base.keys()
+    for name, weight in base.items():
+        if name.split(".")[-2] in config["target_modules"]:
+            a, b = (adapter[f"base_model.model.{name.removesuffix('.weight')}.lora_{x}.weight"] for x in "AB")
+            assert b.abs().max() > 1e-3
+            torch.testing.assert_close(
+                merged[name] - b @ a * config["lora_alpha"] / config["r"], weight, rtol=0, atol=1e-7
+            )
+        else:
+            assert torch.equal(merged[name], weight)
+
+
+def test_only_the_adapter_has_optimizer_state(run):
+    state = load_file(run / "checkpoints" / "step-000006" / "training_state.safetensors")
+    weights = {key.split("/")[1] for key in state if key.startswith("optimizer/")}
+    assert all(".lora_" in name for name in weights)
+    assert len(weights) == len(load_file(run / "adapter" / "adapter_model.safetensors"))
+
+
+@torch.no_grad()
+def test_peft_and_the_merged_model_give_our_logits(run, base_model):
+    ours = load_model(base_model).model
+    before = ours.logits(ours.hidden_states(IDS))
+    load_adapter(run / "adapter", ours)
+    expected = ours.logits(ours.hidden_states(IDS))
+    assert (expected - before).abs().max() > 0.01
+
+    peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base_model), run / "adapter")
+    merged, by_adapter = AutoModelForCausalLM.from_pretrained(run / "model"), load_model(run / "adapter").model
+    for logits in (peft(IDS).logits, merged(IDS).logits, by_adapter.logits(by_adapter.hidden_states(IDS))):
+        torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5)
