@@ -1,6 +1,7 @@
 """The model folder: the one weight format, which stock `transformers` opens with no custom code."""
 
 import pickle
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,8 @@ def save_model(
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id, "pad_token_id": tokenizer.pad_id}
     precision = {"dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", model.config.to_transformers() | ids | precision)
+    # safetensors makes its file private, which would lock out a server that runs as another user.
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
     stops = {"eos_token_id": sorted(tokenizer.stop_ids)} if len(tokenizer.stop_ids) > 1 else {}
     write_json(folder / "generation_config.json", ids | stops)
     tokenizer.save(folder)

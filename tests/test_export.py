@@ -78,6 +78,10 @@ def test_transformers_4_gives_the_same_logits_and_ids(exports, tokenizer):
         torch.testing.assert_close(torch.tensor(result["logits"]), ours, atol=1e-3, rtol=0)
 
 
+def test_weights_are_as_readable_as_the_other_files(exports):
+    assert len({file.stat().st_mode for file in (exports / "llama-fp32").iterdir()}) == 1
+
+
 def test_adapter_is_merged(exports, tmp_path):
     model = load_model(exports / "llama").model
     plain = model(IDS)

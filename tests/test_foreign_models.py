@@ -5,12 +5,12 @@ import pytest
 import torch
 from consumers import TEXTS, unavailable
 from hub_server import Repository, loopback_hub
-from support import mindling
+from support import ENGLISH, mindling, write_jsonl
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mindling.errors import MindlingError
 from mindling.locate import locate
-from mindling.model.folder import load_model
+from mindling.model.folder import load_model, read_stages
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDS = torch.arange(3, 400, 7)[None]
@@ -110,13 +110,17 @@ def test_incomplete_folder(tmp_path, tokenizer, lost, cause):
     assert cause in mindling("generate", "--model", tmp_path, code=2).err
 
 
-def test_smollm2_gives_the_logits_and_the_reply_of_transformers():
+@pytest.fixture(scope="module")
+def smollm2():
     try:
-        folder = locate(SMOLLM2)
+        return locate(SMOLLM2)
     except MindlingError as error:
         unavailable(f"{SMOLLM2} could not be downloaded: {error}")
-    ours, tokenizer = load_model(SMOLLM2), AutoTokenizer.from_pretrained(folder)
-    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def test_smollm2_gives_the_logits_and_the_reply_of_transformers(smollm2):
+    ours, tokenizer = load_model(SMOLLM2), AutoTokenizer.from_pretrained(smollm2)
+    theirs = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
     assert ours.tokenizer.encode(TEXTS[0]) == tokenizer.encode(TEXTS[0])
     question = "What is the capital of France?"
     inputs = tokenizer.apply_chat_template(
@@ -127,3 +131,18 @@ def test_smollm2_gives_the_logits_and_the_reply_of_transformers():
     output = theirs.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     reply = mindling("chat", "--model", SMOLLM2, "--prompt", question, "--temperature", 0, "--max_new_tokens", 16).out
     assert reply.strip() == tokenizer.decode(output, skip_special_tokens=True) and "Paris" in reply
+
+
+def test_short_lora_run_lowers_the_held_out_loss_of_smollm2(smollm2, tmp_path):
+    chats = [
+        {"messages": [{"role": "user", "content": word}, {"role": "assistant", "content": f"Arr, {word} ahoy!"}]}
+        for word in ENGLISH
+    ]
+    train, held_out = write_jsonl(tmp_path / "train.jsonl", chats[2:]), write_jsonl(tmp_path / "val.jsonl", chats[:2])
+    before = mindling("eval", "--model", SMOLLM2, "--data_path", held_out, "--json").json()["loss"]
+    flags = "--lora_rank 4 --learning_rate 2e-3 --max_steps 4 --max_seq_len 64 --batch_size 1 --accumulation_steps 1"
+    data = ["--data_path", train, "--val_path", held_out]
+    mindling("sft", "--model", SMOLLM2, *data, "--out_dir", tmp_path / "run", *flags.split())
+    (stage,) = read_stages(tmp_path / "run" / "model")
+    shutil.rmtree(tmp_path / "run")  # It is large, and pytest keeps its last few temporary folders.
+    assert stage["base"] == SMOLLM2 and stage["held_out"]["val_loss"] < 0.8 * before

@@ -204,3 +204,33 @@ def test_login_check_names_the_cause(hub, monkeypatch, token, role, repo_id, cau
     hub.role, hub.repositories["ada/open"] = role, Repository(private=False)
     with pytest.raises(MindlingError, match=cause):
         check_login(repo_id)
+
+
+def pretrain_and_push(base_model, text_file, run, code=0):
+    flags = "--max_steps 2 --max_seq_len 32 --batch_size 2 --accumulation_steps 1 --push_to_hub ada/tiny"
+    return mindling(
+        "pretrain", "--model", base_model, "--data_path", text_file, "--out_dir", run, *flags.split(), code=code
+    )
+
+
+def test_training_pushes_its_model_curves_and_record(hub, base_model, text_file, tmp_path):
+    pretrain_and_push(base_model, text_file, tmp_path / "run")
+    files, (stage,) = hub.repositories["ada/tiny"].files, load_model(tmp_path / "run").stages
+    assert files["model.safetensors"] == (tmp_path / "run/model/model.safetensors").read_bytes()
+    assert files["curves.png"] == (tmp_path / "run/curves.png").read_bytes()
+    assert f"loss {stage['held_out']['val_loss']:.3f}" in card(hub) and text_file.name in card(hub)
+    assert not [name for name, content in files.items() if str(tmp_path.parent).encode() in content]
+
+
+def test_training_checks_the_login_before_it_starts(base_model, text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    assert "rejected your token" in pretrain_and_push(base_model, text_file, tmp_path / "run", code=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_training_survives_a_failed_upload(hub, base_model, text_file, tmp_path):
+    hub.faults = {"/commit/": DROP}
+    message = pretrain_and_push(base_model, text_file, tmp_path / "run", code=2).err
+    hub.faults = {}
+    mindling(*shlex.split(re.search("mindling (push .*)", message)[1]))
+    assert "model.safetensors" in hub.repositories["ada/tiny"].files
