@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from mindling.model.gpt import GPT
 from mindling.model.lora import adapter_off, lora_layers
+from mindling.train.cross_entropy import cross_entropy
 from mindling.train.data.batches import Batch
-
-# The logits are the largest tensor of a small model, so they are made this many at a time.
-LOGITS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
 
 
 class Objective(nn.Module):
@@ -87,6 +85,4 @@ class Preference(Objective):
 def token_losses(model: GPT, batch: Batch) -> Tensor:
     """The cross-entropy of each trained position, in fp32. Padding and prompts never reach the output layer."""
     hidden = model.hidden_states(batch.ids).flatten(0, 1).index_select(0, batch.positions)
-    rows = max(256, LOGITS_AT_ONCE["cuda" if hidden.is_cuda else "cpu"] // model.config.vocab_size)
-    chunks = zip(hidden.split(rows), batch.targets.split(rows), strict=True)
-    return torch.cat([F.cross_entropy(model.logits(h).float(), targets, reduction="none") for h, targets in chunks])
+    return cross_entropy(hidden, model.output_weight, batch.targets)
