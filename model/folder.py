@@ -38,6 +38,12 @@ class LoadedModel:
     """How the weights came to be, oldest stage first. Empty for a model from elsewhere."""
     folder: Path
 
+    @property
+    def can_chat(self) -> bool:
+        """A pretrained model carries a chat template for later, but has not learned to use it."""
+        only_pretrained = bool(self.stages) and self.stages[-1].get("stage") == "pretrain"
+        return self.tokenizer.chat_template is not None and not only_pretrained
+
 
 def load_model(name: str | Path, device: str | torch.device = "cpu") -> LoadedModel:
     """Load a run folder, a checkpoint, a model folder, an adapter (merged into its base) or a Hub id, in fp32."""

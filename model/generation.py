@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from mindling.errors import MindlingError
 from mindling.model.gpt import GPT
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import Tokenizer
@@ -37,6 +38,8 @@ def generate(model: GPT, prompt: Sequence[int], sampling: Sampling, stop_ids: Co
 
 
 def choose_token(logits: Tensor, text: Sequence[int], sampling: Sampling, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise MindlingError("The model's output is not finite, so its weights are damaged. Use an earlier checkpoint.")
     if sampling.repetition_penalty != 1:
         seen, penalty = torch.tensor(list(set(text))), sampling.repetition_penalty
         scores = logits[seen]

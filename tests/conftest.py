@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from runs import SHAPE, SMALL, flags
 from support import corpus, tiny_model, write_jsonl
 
 from mindling.model.folder import save_model
@@ -33,3 +34,25 @@ def base_model(tmp_path_factory, tokenizer):
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("data") / "text.jsonl", [{"text": text} for text in corpus(400)])
+
+
+@pytest.fixture(scope="session")
+def command(tmp_path_factory, base_model, text_file):
+    """Builds the words of a very small training command, for any stage."""
+    folder, texts = tmp_path_factory.mktemp("stages"), corpus(300, seed=1, longest=6)
+
+    def chat(question, answer):
+        return [{"role": "user", "content": question[:12]}, {"role": "assistant", "content": answer}]
+
+    chats = write_jsonl(folder / "chats.jsonl", [{"conversations": chat(text, text)} for text in texts])
+    pairs = [{"chosen": chat(text, text), "rejected": chat(text, "old old")} for text in texts[:100]]
+    inputs = {
+        "pretrain": {"data_path": text_file, "tokenizer": base_model, **SHAPE},
+        "sft": {"data_path": chats, "model": base_model},
+        "dpo": {"data_path": write_jsonl(folder / "pairs.jsonl", pairs), "model": base_model},
+    }
+
+    def build(out_dir, stage="pretrain", **options):
+        return [stage, *flags(**SMALL | inputs[stage] | {"out_dir": out_dir} | options)]
+
+    return build

@@ -124,20 +124,20 @@ class Tokenizer:
 
     @property
     def start_id(self) -> int:
-        return int(self.backend.token_to_id(self.start_token or self.end_token))
+        return self._id(self.start_token or self.end_token)
 
     @property
     def end_id(self) -> int:
-        return int(self.backend.token_to_id(self.end_token))
+        return self._id(self.end_token)
 
     @property
     def pad_id(self) -> int:
-        return int(self.backend.token_to_id(self.pad_token or self.end_token))
+        return self._id(self.pad_token or self.end_token)
 
     @property
     def stop_ids(self) -> set[int]:
         """The end of a document and the end of a turn, which differ in some models from elsewhere."""
-        return {self.end_id, self.backend.token_to_id(END)} - {None}
+        return {index for index in (self.end_id, self.backend.token_to_id(END)) if index is not None}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -178,6 +178,11 @@ class Tokenizer:
         for index in ids:
             if text := stream.step(self.backend, index):
                 yield text
+
+    def _id(self, token: str) -> int:
+        if (index := self.backend.token_to_id(token)) is None:
+            raise MindlingError(f"The tokenizer has no {token} token. Use one that has, or train one.")
+        return index
 
 
 def check_vocab_size(vocab_size: int) -> None:

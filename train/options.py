@@ -1,6 +1,7 @@
 """Every setting of a training run. Free of torch, so that `--help` and mistakes are answered at once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -11,7 +12,7 @@ from mindling.train.data.options import DataOptions
 
 # Each optimizer's usual rate, as a multiple of AdamW's.
 RATE_FACTORS = {"adamw": 1.0, "muon": 10.0, "lion": 0.3, "adafactor": 20.0}
-RANGES = {
+RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "at least 1": (
         lambda value: value >= 1,
         "batch_size accumulation_steps max_steps log_interval eval_interval save_interval keep_checkpoints "

@@ -1,5 +1,7 @@
 """One process or many: joining them, keeping their decisions alike, and building the Accelerator."""
 
+import gc
+import importlib
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -64,6 +66,9 @@ def joined() -> Iterator[PartialState]:
         if processes.num_processes != int(os.environ.get("WORLD_SIZE", "1")):
             raise MindlingError("The processes did not find each other. Use a file from accelerate_configs/.")
         yield processes
+        if processes.num_processes > 1:
+            # If DDP outlived the group, it would end gloo's threads while holding Python's lock, and could deadlock.
+            gc.collect()
         processes.wait_for_everyone()
         processes.destroy_process_group()
     finally:
@@ -127,10 +132,9 @@ def build_accelerator(options: TrainOptions, device: torch.device, log_with: lis
 
 def _zero2(options: TrainOptions, device: torch.device) -> DeepSpeedPlugin:
     if device.type == "cpu":
-        from deepspeed.comm import torch as deepspeed_comm
-
         # An optional shortcut between CPU processes, which takes minutes to compile.
-        deepspeed_comm.build_shm_op = lambda: None
+        backend: Any = importlib.import_module("deepspeed.comm.torch")
+        backend.build_shm_op = lambda: None
     float16 = {
         "enabled": options.dtype == "float16",
         "loss_scale": options.fixed_loss_scale or 0,

@@ -82,6 +82,7 @@ def train(options: TrainOptions, row_format: RowFormat[Any], make_objective: Cal
             _run(trainee, data, processes, resumed=saved is not None)
             conclude(trainee)
         is_first = processes.is_main_process
+        del trainee  # DDP has to go before its process group does.
     if options.push_to_hub and is_first:
         from mindling.exchange.hub import push_model
 

@@ -18,7 +18,7 @@ from mindling.train.data.convert import cache_folder
 from mindling.train.data.examples import RowFormat
 from mindling.train.data.held_out import split_off
 from mindling.train.data.reader import Reader
-from mindling.train.options import TrainOptions
+from mindling.train.options import PretrainOptions, TrainOptions
 
 LARGEST_VAL_BYTES = 16_000_000
 FIT_SAMPLE_BYTES = 400_000
@@ -34,7 +34,8 @@ class RunData:
     @classmethod
     def open(cls, options: TrainOptions, row_format: RowFormat[Any]) -> Self:
         if not options.data_path:
-            say("No --data_path was given, so this run uses the built-in sample: generated Chinese and English text.")
+            preset = f", and the {options.preset_name} preset" if isinstance(options, PretrainOptions) else ""
+            say(f"Without --data_path, this run uses the built-in sample of generated Chinese and English{preset}.")
         reader = Reader.open(options.data_path or [str(sample_file(options.stage))], row_format, options)
         reader.check()
         if options.val_path is None:

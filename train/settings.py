@@ -23,7 +23,7 @@ ABOUT_THE_MACHINE = ("accumulation_steps", "num_workers", "num_threads", "compil
 # Setting one of the left-hand options puts the sample recipe's right-hand ones out of use.
 SAMPLE_YIELDS = {
     ("epochs", "max_steps", "max_minutes"): ("epochs", "max_steps"),
-    ("optimizer",): ("learning_rate",),
+    ("optimizer", "lora_rank"): ("learning_rate",),
     ("warmup_fraction",): ("warmup_steps",),
     ("model", "tokenizer"): ("vocab_size",),
     ("model",): ("preset",),

@@ -49,5 +49,6 @@ class RunState:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        totals = {name: Totals(**saved[name]) for name in ("whole_run", "since_log")}
-        return cls(**saved | totals | {"places": [Place(**place) for place in saved["places"]]})
+        totals: dict[str, Any] = {name: Totals(**saved[name]) for name in ("whole_run", "since_log")}
+        places: dict[str, Any] = {"places": [Place(**place) for place in saved["places"]]}
+        return cls(**saved | totals | places)

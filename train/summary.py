@@ -17,23 +17,23 @@ FULL_SIZE_PARAMETERS = 20_000_000
 def announce(trainee: Trainee, stream: Stream) -> None:
     options, accelerator, model = trainee.options, trainee.updater.accelerator, trainee.model
     on_gpu = model.device.type == "cuda"
-    device = torch.cuda.get_device_name(model.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    device = torch.cuda.get_device_name(model.device) if on_gpu else f"CPU, threads: {torch.get_num_threads()}"
     parameters = sum(weight.numel() for weight in model.parameters())
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    preset = f"preset {preset}, " if (preset := getattr(options, "preset", None)) else ""
+    shape = f"{model.config.num_hidden_layers} layers of width {model.config.hidden_size}"
     lines = {
         "Run folder": trainee.folder,
         "Device": device,
         "Precision": trainee.precision.dtype,
         "Processes": accelerator.num_processes,
-        "Model": f"{preset}{parameters:,} parameters" + (f", {trained:,} trained" if trained < parameters else ""),
+        "Model": f"{shape}, {parameters:,} parameters" + (f", {trained:,} trained" if trained < parameters else ""),
         "Update": f"up to {stream.lane_count * options.batch_size * options.max_seq_len:,} tokens; "
         f"{accelerator.gradient_accumulation_steps} accumulation steps of {options.batch_size} x {options.max_seq_len}",
         "Planned": _plan(trainee, stream),
     }
     say("\n".join(f"{name:<11} {value}" for name, value in lines.items()))
     if not on_gpu and parameters > FULL_SIZE_PARAMETERS:
-        warn("A full-size model is about to train on a CPU, which takes days or weeks. Use a GPU, or --preset tiny.")
+        warn("A full-size model is about to train on a CPU, where a real run takes days. A GPU takes hours.")
     if not on_gpu and options.dtype != "float32":
         warn(f"Most CPUs are far slower in {options.dtype} than with --dtype float32.")
     if trainee.updater.is_sharded:

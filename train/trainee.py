@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import torch
 from accelerate.utils import gather_object
 
 from mindling.console import say
+from mindling.errors import MindlingError
 from mindling.files import written_aside
 from mindling.locate import checkpoint_folders, checkpoint_step
 from mindling.model.folder import save_model, write_stages
@@ -94,7 +96,9 @@ class Trainee:
                 self.metrics.log(state.step, state.held_out)
                 say(f"step {state.step}: held-out {describe(figures)}")
             if state.step and self.updater.accelerator.is_main_process:
-                say(f"step {state.step}: sample: {self.write_sample()}")
+                # A sample is only for show. Whether the model is sound is the guard's to say.
+                with suppress(MindlingError):
+                    say(f"step {state.step}: sample: {self.write_sample()}")
         state.evaluated_step = state.step
         return True
 

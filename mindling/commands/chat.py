@@ -42,7 +42,7 @@ def main(args: Sequence[str]) -> None:
     from mindling.model.folder import best_device, load_model
 
     loaded = load_model(options.model, best_device())
-    if is_base_model(loaded):
+    if not loaded.can_chat:
         continue_texts(loaded, options)
         return
     system = None if options.system is None else readable(options.system)
@@ -51,11 +51,6 @@ def main(args: Sequence[str]) -> None:
         answer(conversation, readable(options.prompt))
     else:
         converse(conversation)
-
-
-def is_base_model(loaded: LoadedModel) -> bool:
-    just_pretrained = bool(loaded.stages) and loaded.stages[-1].get("stage") == "pretrain"
-    return just_pretrained or loaded.tokenizer.chat_template is None
 
 
 def continue_texts(loaded: LoadedModel, options: Options) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from mindling.exchange.prompting import is_chat_model
 from mindling.model.folder import LoadedModel
 
 STAGE_NAMES = {"pretrain": "Pretraining", "sft": "SFT", "dpo": "DPO", "import": "Imported from MiniMind"}
@@ -34,7 +33,7 @@ prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tok
 
 
 def model_card(loaded: LoadedModel, repo_id: str, *, has_curves: bool) -> str:
-    kind = "chat model" if is_chat_model(loaded) else "base model: it continues text, and was not taught to chat"
+    kind = "chat model" if loaded.can_chat else "base model: it continues text, and was not taught to chat"
     sections = [
         f"---\n{_metadata(loaded)}\n---",
         f"# {_literal(repo_id.partition('/')[2])}",
@@ -52,13 +51,13 @@ def _metadata(loaded: LoadedModel) -> str:
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="text-generation",
-        tags=["mindling", *(["conversational"] if is_chat_model(loaded) else [])],
+        tags=["mindling", *(["conversational"] if loaded.can_chat else [])],
         base_model=bases[-1] if bases else None,
     ).to_yaml()
 
 
 def _usage(loaded: LoadedModel, repo_id: str) -> str:
-    if is_chat_model(loaded):
+    if loaded.can_chat:
         return USAGE.format(repo_id=repo_id, prompt=CHAT_PROMPT, command="chat", example="Hello")
     start = "tokenizer.bos_token + " if loaded.tokenizer.has_start_token else ""
     return USAGE.format(repo_id=repo_id, prompt=f'prompt = {start}"Once"', command="generate", example="Once")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mindling.errors import MindlingError
-from mindling.exchange.prompting import chatml_format, is_chat_model, needs_start_token
+from mindling.exchange.prompting import chatml_format, needs_start_token
 from mindling.model.folder import LoadedModel
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import END, START
@@ -40,7 +40,7 @@ def _from_line(gguf_name: str) -> str:
 
 
 def _prompt_lines(loaded: LoadedModel) -> list[str]:
-    if not is_chat_model(loaded):
+    if not loaded.can_chat:
         return ['TEMPLATE """{{ .Prompt }}"""']
     chat = chatml_format(loaded)
     if chat is None:

@@ -6,16 +6,10 @@ from mindling.tokenizer.bpe import START
 from mindling.tokenizer.chat import ChatFormat
 
 
-def is_chat_model(loaded: LoadedModel) -> bool:
-    """A pretrained model carries a chat template for later, but has not learned to use it."""
-    only_pretrained = bool(loaded.stages) and loaded.stages[-1].get("stage") == "pretrain"
-    return loaded.tokenizer.chat_template is not None and not only_pretrained
-
-
 def chatml_format(loaded: LoadedModel) -> ChatFormat | None:
     """None for a base model, and for a model from elsewhere that chats in some other format."""
     try:
-        return ChatFormat.of(loaded.tokenizer) if is_chat_model(loaded) else None
+        return ChatFormat.of(loaded.tokenizer) if loaded.can_chat else None
     except MindlingError:
         return None
 

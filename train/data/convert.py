@@ -53,7 +53,7 @@ def cached(path: Path, step: str, write: Callable[[Path], None]) -> Path:
 
 
 def unpack(path: Path, name: str, kind: str) -> Path:
-    openers: dict[str, Callable[[BinaryIO], io.IOBase]] = {
+    openers: dict[str, Callable[[BinaryIO], io.BufferedIOBase]] = {
         "gzip": lambda file: gzip.GzipFile(fileobj=file),
         "bzip2": bz2.BZ2File,
         "xz": lzma.LZMAFile,

@@ -15,8 +15,8 @@ from mindling.train.data.batches import Batch, group_examples
 from mindling.train.data.blocks import BlockIds, seeded
 from mindling.train.data.reader import Problem, Reader
 
-# About 60 micro-batches of text: enough to find close lengths, and quick to tokenize at the start.
-POOL_BYTES_PER_POSITION = 192
+# About 80 micro-batches of text: enough to find close lengths, and quick to tokenize at the start.
+POOL_BYTES_PER_POSITION = 256
 SMALLEST_POOL, LARGEST_POOL = 128 << 10, 4 << 20
 
 

@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Sequence
 from pathlib import Path, PurePath
+from typing import Any
 
 from mindling.console import warn
 from mindling.errors import MindlingError
@@ -55,7 +56,7 @@ def _download(pattern: str) -> list[Path]:
     """Fetch into the Hub's cache: training reads out of order, which is slow over a network."""
     from huggingface_hub import HfFileSystem, hf_hub_download
 
-    hub = HfFileSystem(skip_instance_cache=True)
+    hub: Any = HfFileSystem(skip_instance_cache=True)
     try:
         if glob.has_magic(pattern):
             names = list(hub.glob(pattern))

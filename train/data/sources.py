@@ -53,7 +53,7 @@ def open_sources(patterns: Sequence[str], options: DataOptions) -> list[Source]:
 
 
 def open_source(path: Path, options: DataOptions) -> Source:
-    name, wrappers = str(path), []
+    name, wrappers = str(path), list[str]()
     # Servers sometimes compress a compressed file again; more layers than that are not data.
     while (container := detect.container(path, name)) not in (None, "Parquet") and len(wrappers) < 3:
         wrappers.append(str(container))

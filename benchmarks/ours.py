@@ -1,0 +1,63 @@
+"""Mindling as a contestant: the real program in a process of its own, or its real parts an update at a time."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.common_ground import DEVICE, SEQUENCE, Ground
+from mindling.model.config import SHAPE_FLAGS, ModelConfig
+from mindling.model.gpt import GPT
+from mindling.train import machine
+from mindling.train.curves import read_metrics
+from mindling.train.data.documents import Documents
+from mindling.train.data.lanes import BatchMaker, Place, Stream
+from mindling.train.data.reader import Reader
+from mindling.train.objectives import NextToken
+from mindling.train.optim import build_optimizer
+from mindling.train.options import PretrainOptions
+from mindling.train.processes import build_accelerator, joined
+from mindling.train.update import Updater
+
+
+def pretrain_command(folder: Path, flags: Sequence[object]) -> list[str]:
+    return [sys.executable, "-m", "mindling", "pretrain", "--out_dir", str(folder), *map(str, flags)]
+
+
+def pretrain(folder: Path, flags: Sequence[object]) -> tuple[list[dict[str, Any]], str]:
+    """Run afresh, and return the metrics and what was said."""
+    shutil.rmtree(folder, ignore_errors=True)
+    result = subprocess.run(pretrain_command(folder, flags), capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(result.stderr)
+    return read_metrics(folder / "metrics.jsonl"), result.stderr
+
+
+def ground_flags(ground: Ground, shape: ModelConfig) -> list[object]:
+    sizes = [word for name in SHAPE_FLAGS[:-1] for word in (f"--{name}", getattr(shape, name))]
+    files = ["--data_path", ground.folder / "train.jsonl", "--val_path", ground.folder / "held_out.jsonl"]
+    return [*files, "--tokenizer", ground.folder, *sizes]
+
+
+@contextmanager
+def training_parts(ground: Ground, options: PretrainOptions) -> Iterator[tuple[Updater, Stream]]:
+    assert options.accumulation_steps is not None
+    reader = Reader.open([str(ground.folder / "train.jsonl")], Documents(), options)
+    maker = BatchMaker(reader, ground.tokenizer, options.batch_size, SEQUENCE, pin_memory=DEVICE.type == "cuda")
+    with joined(), closing(Stream(maker, options.accumulation_steps, options.seed)) as stream:
+        if DEVICE.type == "cpu":
+            machine.keep_freed_memory()
+        torch.manual_seed(0)
+        model = GPT(options.shape()).to(DEVICE)
+        model.gradient_checkpointing = options.gradient_checkpointing
+        accelerator = build_accelerator(options, DEVICE, [])
+        updater = Updater(accelerator, NextToken(model), build_optimizer(model, options), options.grad_clip)
+        if options.compile and machine.compile_blocks(model):
+            updater.rehearse()
+        stream.seek(0, [Place()] * options.accumulation_steps)
+        yield updater, stream

@@ -1,0 +1,123 @@
+"""The race: the baseline trains once. How long does Mindling take to reach its final held-out loss?"""
+
+import json
+import re
+import shlex
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import tyro
+from matplotlib.figure import Figure
+
+from benchmarks import ours
+from benchmarks.baseline import Baseline, Recipe
+from benchmarks.common_ground import Ground, GroundOptions, hardware, print_table, wait_for_device
+from benchmarks.tune_baseline import RACE_SHAPE
+
+EVALUATIONS = 5
+LONGER = 1.12
+SMALL_UPDATES = "--batch_size 2 --accumulation_steps 1"
+# The flags, and the first share of the text to try. A run that falls short is made again, longer.
+CONTESTANTS = {
+    "fast recipe": ("--config fast", 0.3),
+    "AdamW": (f"{SMALL_UPDATES} --learning_rate 2e-3", 0.8),
+    "Muon": (f"{SMALL_UPDATES} --optimizer muon", 0.4),
+    "Lion": (f"{SMALL_UPDATES} --optimizer lion", 1.0),
+    "Adafactor": (f"{SMALL_UPDATES} --optimizer adafactor", 1.0),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(GroundOptions):
+    """Each result is stored as it comes, so a race that was interrupted goes on where it stopped."""
+
+    tuned_rate: float = 2e-3
+    """The best that benchmarks.tune_baseline found."""
+    tuned_rows: int = 4
+    """The best that benchmarks.tune_baseline found."""
+    only: tuple[str, ...] = ()
+    """Run only these contestants."""
+    plot: Path = Path("race.png")
+    """Loss against time."""
+
+
+@dataclass(frozen=True)
+class Result:
+    settings: str
+    tokens: int
+    curve: list[tuple[float, float]]
+    """Seconds of training, and the held-out loss."""
+    compile_seconds: float = 0.0
+
+
+def run_baseline(ground: Ground, recipe: Recipe) -> Result:
+    """Its text is tokenized beforehand, and its clock stops for evaluations."""
+    baseline = Baseline(RACE_SHAPE, recipe)
+    windows, seconds, tokens, curve = baseline.windows(ground.cut_rows()), 0.0, 0, []
+    evaluated = {round(len(windows) * (part + 1) / EVALUATIONS) for part in range(EVALUATIONS)}
+    for step, window in enumerate(windows):
+        started = time.perf_counter()
+        tokens += baseline.update(window, step / len(windows))
+        wait_for_device()
+        seconds += time.perf_counter() - started
+        if step + 1 in evaluated:
+            curve.append((seconds, ground.held_out_loss(baseline.as_gpt())))
+    return Result(str(recipe), tokens, curve)
+
+
+def run_ours(ground: Ground, flags: str, share: float, target: float) -> Result:
+    """A run anneals to its end, so each length is a run of its own. None gets more text than the baseline."""
+    while True:
+        words = [*ours.ground_flags(ground, RACE_SHAPE), *shlex.split(flags), "--epochs", share, "--log_interval", 50]
+        rows, said = ours.pretrain(
+            ground.folder.with_name("race-run"), [*words, "--eval_interval", 250, "--save_interval", 10**6]
+        )
+        logged = {row["step"]: row for row in rows if "loss" in row}
+        curve = [
+            (logged[r["step"]]["train_seconds"], r["val_loss"]) for r in rows if "val_loss" in r and r["step"] in logged
+        ]
+        if curve[-1][1] <= target or share >= 1:
+            compiled = re.search(r"Compiled in (\d+) s", said)
+            return Result(flags, logged[max(logged)]["tokens"], curve, float(compiled[1]) if compiled else 0.0)
+        print(f"{flags}: {share:.2f} of the text ends at {curve[-1][1]:.3f}, short of {target:.3f}.", flush=True)
+        share = min(1.0, share * LONGER)
+
+
+def report(results: dict[str, Result], plot: Path) -> None:
+    baseline_seconds, target = results["baseline, tuned"].curve[-1]
+    rows, figure = [], Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for name, result in results.items():
+        seconds, loss = result.curve[-1]
+        ratio = f"{baseline_seconds / seconds:.1f}x" if loss <= target else "not reached"
+        figures = [f"{result.tokens / 1e6:.2f}M", f"{seconds:.0f}", f"{result.compile_seconds:.0f}", f"{loss:.3f}"]
+        rows.append([name, f"`{result.settings}`", *figures, ratio])
+        axes.plot(*zip(*result.curve, strict=True), marker="o", markersize=4, label=name)
+    print_table(["Contestant", "Settings", "Tokens", "Seconds", "Compiling, s", "Held-out loss", "Sooner"], rows)
+    axes.axhline(target, color="gray", linestyle=":")
+    axes.set(xlabel="seconds of training", ylabel="held-out loss", title=hardware(), xlim=(0, None))
+    axes.legend()
+    axes.grid(alpha=0.3)
+    figure.savefig(plot, dpi=100)
+
+
+def main() -> None:
+    options = tyro.cli(Options, use_underscores=True)
+    ground = Ground.prepare(options)
+    store = ground.folder / "race.json"
+    results = {name: Result(**saved) for name, saved in json.loads(store.read_text()).items()} if store.exists() else {}
+    baselines = {"baseline, tuned": Recipe(options.tuned_rate, options.tuned_rows, 1), "baseline, as shipped": Recipe()}
+    for name in ("baseline, tuned", *(options.only or [*CONTESTANTS, "baseline, as shipped"])):
+        if name in results:
+            continue
+        if name in baselines:
+            results[name] = run_baseline(ground, baselines[name])
+        else:
+            results[name] = run_ours(ground, *CONTESTANTS[name], target=results["baseline, tuned"].curve[-1][1])
+        store.write_text(json.dumps({name: asdict(result) for name, result in results.items()}))
+    report(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

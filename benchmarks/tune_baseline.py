@@ -1,0 +1,37 @@
+"""Give the baseline a fair chance: find the rate and the update size with which it ends lowest."""
+
+from dataclasses import dataclass, replace
+
+import tyro
+
+from benchmarks.baseline import Baseline, Recipe
+from benchmarks.common_ground import DEVICE, Ground, GroundOptions
+from mindling.model.config import PRESETS
+from mindling.train.machine import keep_freed_memory
+
+CPU_SHAPE = replace(PRESETS["26m"], hidden_size=128, num_hidden_layers=4, intermediate_size=384)
+RACE_SHAPE = PRESETS["26m"] if DEVICE.type == "cuda" else CPU_SHAPE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(GroundOptions):
+    """Train the baseline once for each setting, and print its held-out loss."""
+
+    settings: tuple[tuple[float, int], ...] = ((1e-3, 4), (2e-3, 4), (2e-3, 8), (4e-3, 8), (2e-3, 16))
+    """Pairs of a rate and the rows in an update."""
+
+
+def main() -> None:
+    options = tyro.cli(Options, use_underscores=True)
+    keep_freed_memory()
+    ground = Ground.prepare(options)
+    for rate, rows in options.settings:
+        baseline = Baseline(RACE_SHAPE, Recipe(rate, rows, accumulation=1), padded=False)
+        windows = baseline.windows(ground.cut_rows())
+        for step, window in enumerate(windows):
+            baseline.update(window, step / len(windows))
+        print(f"{baseline.recipe}: {ground.held_out_loss(baseline.as_gpt()):.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

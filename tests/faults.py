@@ -1,0 +1,84 @@
+"""Faults for the training programs, patched in from outside. Updates are counted from 1 in each process."""
+
+import json
+import os
+import resource
+import signal
+import sys
+
+import pytest
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from mindling.cli import main
+from mindling.train import checkpoint, objectives
+from mindling.train.update import Updater
+
+
+def announced_exchange(group, bucket):
+    print("gradients exchanged", flush=True)
+    return allreduce_hook(group, bucket)
+
+
+def inject(
+    monkeypatch,
+    kill_at=None,
+    kill_in_save=None,
+    disk_full_at=None,
+    nan_at=(),
+    nan_in_fp16_from=None,
+    overflow_at=(),
+    blow_up_at=None,
+    nan_weights_after=None,
+    most_rows=None,
+    needs_checkpointing=False,
+    count_exchanges=False,
+    rank=None,
+):
+    if rank is not None and int(os.environ["RANK"]) != rank:
+        return
+    counts = {"updates": 0, "saves": 0}
+    update, token_losses, save_file = Updater.update, objectives.token_losses, checkpoint.save_file
+
+    def faulty_update(self, window, count):
+        counts["updates"] += 1
+        if counts["updates"] == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if counts["updates"] == disk_full_at:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        if counts["updates"] == 1 and count_exchanges:
+            self.prepared.register_comm_hook(None, announced_exchange)
+        result = update(self, window, count)
+        with torch.no_grad():
+            if counts["updates"] == blow_up_at:
+                self.objective.model.norm.weight.mul_(-8)
+            if counts["updates"] == nan_weights_after:
+                self.objective.model.norm.weight[0] = torch.nan
+        return result
+
+    def faulty_losses(model, batch):
+        losses = token_losses(model, batch)
+        if not losses.requires_grad:
+            return losses
+        if (most_rows is not None and len(batch.ids) > most_rows) or needs_checkpointing > model.gradient_checkpointing:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        if counts["updates"] in overflow_at:
+            losses.register_hook(lambda gradient: gradient * 1e30)
+        in_fp16 = nan_in_fp16_from and counts["updates"] >= nan_in_fp16_from and torch.is_autocast_enabled("cpu")
+        return losses * torch.nan if in_fp16 or counts["updates"] in nan_at else losses
+
+    def faulty_save(tensors, path):
+        save_file(tensors, path)
+        counts["saves"] += 1
+        if counts["saves"] == kill_in_save:
+            os.truncate(path, 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(Updater, "update", faulty_update)
+    monkeypatch.setattr(objectives, "token_losses", faulty_losses)
+    monkeypatch.setattr(checkpoint, "save_file", faulty_save)
+
+
+if __name__ == "__main__":  # Under `accelerate launch`: faults.py PLAN COMMAND [flags]
+    inject(pytest.MonkeyPatch(), **json.loads(sys.argv[1]))
+    main(sys.argv[2:])

@@ -1,0 +1,66 @@
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib.machinery import PathFinder
+
+import pytest
+from support import ROOT
+
+from mindling.cli import COMMANDS
+
+
+def run(*words, **settings):
+    result = subprocess.run([str(word) for word in words], capture_output=True, text=True, **settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_install_holds_only_mindling_and_trains_outside_the_checkout(tmp_path, command, route):
+    source, site, pip = tmp_path / "source", tmp_path / "site", [sys.executable, "-m", "pip"]
+    leftovers = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=leftovers)
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    if route == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+            run("git", "-c", "user.name=Test", "-c", "user.email=test@example.com", *words, cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", *offline, "--no-compile", "--target", site, package)
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"mindling", "bin"}
+    for folder in ("train", "model", "tokenizer", "accelerate_configs"):
+        files = {path.relative_to(source) for path in (source / folder).rglob("*.*")}
+        assert {path.relative_to(site / "mindling") for path in (site / "mindling" / folder).rglob("*.*")} == files
+
+    # -S leaves out the editable install, so nothing can come from the checkout.
+    paths = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    words = [
+        sys.executable,
+        "-S",
+        "-X",
+        "importtime",
+        "-m",
+        "mindling.train.pretrain",
+        *command("run", max_steps=1)[1:],
+    ]
+    result = run(*words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths})
+    assert (tmp_path / "run/model/model.safetensors").exists()
+    assert "transformers" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_no_file_in_train_hides_a_module():
+    """`train/` is first on the path under `accelerate launch`."""
+    names = {path.stem for path in (ROOT / "train").iterdir() if not path.name.startswith("__")}
+    elsewhere = [path for path in sys.path if not path.endswith("tests")]
+    assert not {name for name in names if name in sys.stdlib_module_names or PathFinder.find_spec(name, elsewhere)}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_needs_no_torch(name):
+    result = run(sys.executable, "-X", "importtime", "-m", "mindling", name, "--help")
+    assert f"mindling {name}" in result.stdout
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

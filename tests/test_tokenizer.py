@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import corpus, mindling, write_jsonl
+from transformers import AutoTokenizer
+
+from mindling.tokenizer.bpe import CHAT_TAGS, Tokenizer
+from mindling.train.data import vocabulary
+
+FRAGMENTS = ["<|im_end|>", "<|endoftext|>", "<think>", "\r\n", "  ", "e\u0301", "\u2028", "\0", "🙂", "汉"]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.text() | st.sampled_from(FRAGMENTS)).map("".join))
+def test_any_text_survives_and_gives_no_special_id(tokenizer, text):
+    ids = tokenizer.encode(text)
+    assert tokenizer.decode(ids) == text
+    assert not {0, 1, 2} & set(ids)
+
+
+def test_special_ids_and_chat_tags(tokenizer):
+    assert (tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id) == (0, 1, 2)
+    assert [len(tokenizer.encode(tag)) for tag in CHAT_TAGS] == [1] * 6
+
+
+def test_streaming_never_breaks_a_character(tokenizer):
+    text = "龘齉🙂 and 鱻"
+    assert len(tokenizer.encode(text)) > len(text)
+    assert "".join(tokenizer.decode_stream(tokenizer.encode(text))) == text
+
+
+def test_a_long_text_gets_the_ids_of_the_whole(tokenizer):
+    text = "\n".join(corpus(1500))
+    assert len(text) > 80_000
+    assert tokenizer.encode(text) == tokenizer.backend.encode(text).ids
+
+
+def test_the_command_writes_what_transformers_opens(tmp_path, text_file):
+    result = mindling("tokenizer", "--data_path", text_file, "--out_dir", tmp_path / "t", "--vocab_size", 320)
+    ours, theirs = Tokenizer.load(tmp_path / "t"), AutoTokenizer.from_pretrained(tmp_path / "t")
+    text = "The cat 小猫 12345 e\u0301 🙂\n\n<think> x"
+    assert theirs(text).input_ids == ours.encode(text)
+    assert len(theirs) == ours.vocab_size == 320
+    assert "bytes a token" in result.out
+    assert "another --out_dir" in mindling("tokenizer", "--data_path", text_file, "--out_dir", tmp_path, code=2).err
+
+
+def test_a_small_corpus_gives_a_smaller_vocabulary(tmp_path, text_file):
+    result = mindling("tokenizer", "--data_path", text_file, "--out_dir", tmp_path / "t")
+    assert f"has {Tokenizer.load(tmp_path / 't').vocab_size} tokens" in result.err
+
+
+@pytest.mark.parametrize("word", ["aaaa", "zzzz"])
+def test_the_sample_is_drawn_from_all_of_a_sorted_file(tmp_path, monkeypatch, word):
+    monkeypatch.setattr(vocabulary, "SAMPLE_BYTES", 5000)
+    data = write_jsonl(tmp_path / "d.jsonl", [{"text": f"{'aaaa' if i < 4000 else 'zzzz'} {i}"} for i in range(5000)])
+    mindling("tokenizer", "--data_path", data, "--out_dir", tmp_path / "t")
+    assert len(Tokenizer.load(tmp_path / "t").encode(word)) == 1

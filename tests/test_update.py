@@ -1,0 +1,197 @@
+"""One update, through a real Accelerator."""
+
+import copy
+import math
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mindling.errors import MindlingError
+from mindling.train.data.batches import Batch
+from mindling.train.data.examples import Tokens
+from mindling.train.lr_schedule import rate_factor, share_of_run
+from mindling.train.objectives import NextToken
+from mindling.train.optim import build_optimizer, orthogonalise
+from mindling.train.options import PretrainOptions
+from mindling.train.precision import Precision, choose_dtype
+from mindling.train.processes import build_accelerator, joined
+from mindling.train.update import Updater
+
+
+def example(length, untrained=1):
+    return (Tokens(np.random.RandomState(length).randint(3, 300, length), np.arange(length) >= untrained),)
+
+
+GROUPS = [[example(3)], [example(64), example(61), example(50, untrained=20)], [], [example(9), example(2)]]
+WINDOW = [Batch.of(group, 64) for group in GROUPS]
+COUNT = sum(len(batch.targets) for batch in WINDOW)
+
+
+@contextmanager
+def updater_for(model, optimizer=None, **settings):
+    options = PretrainOptions(**{"accumulation_steps": len(WINDOW), "dtype": "float32"} | settings)
+    with joined() as processes:
+        accelerator = build_accelerator(options, processes.device, [])
+        updater = Updater(
+            accelerator, NextToken(model), optimizer or build_optimizer(model, options), options.grad_clip
+        )
+        yield updater, Precision(accelerator, updater.prepared, options)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.append((function.__name__.split(".")[0], getattr(args[0], "dtype", None) if args else None))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("pieces", "clip"), [(1, 1e9), (2, 1e9), (1, 0.1)])
+def test_uneven_micro_batches_give_the_gradient_of_one_batch(pieces, clip):
+    model = tiny_model()
+    reference, ids, labels = copy.deepcopy(model), torch.zeros(6, 64, dtype=torch.long), torch.full((6, 64), -100)
+    for row, (tokens,) in enumerate(each for group in GROUPS for each in group):
+        ids[row, : len(tokens.ids)] = torch.tensor(tokens.ids)
+        labels[row, : len(tokens.ids)] = torch.tensor(np.where(tokens.trained, tokens.ids, -100))
+    loss = F.cross_entropy(reference(ids)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), clip)
+
+    with updater_for(model, torch.optim.SGD(model.parameters(), lr=1), grad_clip=clip) as (updater, _):
+        updater.pieces = pieces
+        result = updater.update(WINDOW, COUNT)
+    assert result.sums["loss"] / COUNT == pytest.approx(loss.item(), abs=1e-5)
+    assert result.grad_norm == pytest.approx(float(norm), rel=1e-5)
+    for after, before in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(before - after, before.grad, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_matrix_products_run_in_the_chosen_precision(dtype):
+    model = tiny_model()
+    with updater_for(model, dtype=dtype, loss_scale=1024) as (updater, _), Operations() as operations:
+        updater.update(WINDOW, COUNT)
+    assert {kind for name, kind in operations.seen if name == "mm"} == {getattr(torch, dtype)}
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+
+
+def test_falling_back_really_gives_float32():
+    with updater_for(tiny_model(), dtype="float16") as (updater, precision), Operations() as operations:
+        precision.fall_back("float32")
+        assert math.isfinite(updater.update(WINDOW, COUNT).grad_norm)
+    assert {kind for name, kind in operations.seen if name == "mm"} == {torch.float32}
+
+
+def test_no_micro_batch_waits_for_the_device():
+    with updater_for(tiny_model(), dtype="float16") as (updater, _), Operations() as operations:
+        updater.update(WINDOW, COUNT)
+    names = [name for name, _ in operations.seen]
+    micro_batches = names[: names.index("_amp_foreach_non_finite_check_and_unscale_")]
+    assert micro_batches.count("embedding") == len(WINDOW)
+    assert not {"_local_scalar_dense", "item", "nonzero", "masked_select"} & set(micro_batches)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "lion", "adafactor"])
+def test_an_overflow_skips_the_update_and_halves_the_scale(optimizer):
+    model = tiny_model()
+    before = copy.deepcopy(model.state_dict())
+    options = PretrainOptions(optimizer=optimizer)
+    with updater_for(model, build_optimizer(model, options), dtype="float16", loss_scale=2.0**40) as (
+        updater,
+        precision,
+    ):
+        assert not math.isfinite(updater.update(WINDOW, COUNT).grad_norm)
+        assert precision.loss_scale == 2.0**39
+        torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+        precision.fix_scale(1024)
+        losses = [updater.update(WINDOW, COUNT).sums["loss"] for _ in range(3)]
+    assert losses[2] < losses[0]
+
+
+def test_the_norm_does_not_depend_on_the_scale():
+    norms = []
+    for settings in ({}, {"dtype": "float16", "loss_scale": 256}, {"dtype": "float16", "loss_scale": 16384}):
+        with updater_for(tiny_model(), **settings) as (updater, _):
+            norms.append(updater.update(WINDOW, COUNT).grad_norm)
+    assert norms[1:] == pytest.approx([norms[0]] * 2, rel=2e-3)
+
+
+@pytest.mark.parametrize(("fixed", "scales"), [(None, [64, 256, 256, 1024]), (32, [32] * 4)])
+def test_the_scale_grows_unless_it_is_fixed(fixed, scales):
+    settings = {"loss_scale": 64, "loss_scale_interval": 2, "loss_scale_growth": 4, "fixed_loss_scale": fixed}
+    with updater_for(tiny_model(), dtype="float16", **settings) as (updater, precision):
+        assert [updater.update(WINDOW, COUNT) and precision.loss_scale for _ in range(4)] == scales
+
+
+def test_the_environment_cannot_change_the_accumulation(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "7")
+    with updater_for(tiny_model()) as (updater, _):
+        assert updater.accelerator.gradient_accumulation_steps == len(WINDOW)
+
+
+def test_choosing_the_dtype(monkeypatch):
+    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    assert (choose_dtype("auto", cpu), choose_dtype("auto", gpu)) == ("float32", "float16")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert (choose_dtype("auto", cpu), choose_dtype("float32", cpu)) == ("bfloat16", "float32")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    with pytest.raises(MindlingError, match="--dtype float16"):
+        choose_dtype("bfloat16", gpu)
+
+
+def test_adamw_is_fused_and_spares_embeddings_and_norms():
+    model = tiny_model(qk_norm=True)
+    optimizer = build_optimizer(model, PretrainOptions())
+    decay = {weight: group["weight_decay"] for group in optimizer.param_groups for weight in group["params"]}
+    assert all(decay[weight] == (0.1 if "_proj" in name else 0) for name, weight in model.named_parameters())
+    assert (optimizer.defaults["fused"], optimizer.defaults["betas"]) == (True, (0.9, 0.95))
+
+
+def test_muon_agrees_with_torch():
+    model = tiny_model()
+    theirs = copy.deepcopy(model)
+    start = copy.deepcopy(model.state_dict())
+    matrices = [weight for name, weight in theirs.named_parameters() if "_proj" in name]
+    rest = [weight for name, weight in theirs.named_parameters() if "_proj" not in name]
+    optimizers = [
+        build_optimizer(model, PretrainOptions(optimizer="muon")),
+        torch.optim.Muon(matrices, lr=0.01, weight_decay=0.1),
+        torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.95), weight_decay=0),
+    ]
+    for _ in range(3):
+        for ours, other in zip(model.parameters(), theirs.parameters(), strict=True):
+            ours.grad = torch.randn_like(ours)
+            other.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for name, other in theirs.state_dict().items():
+        # torch orthogonalises in bf16.
+        assert (model.state_dict()[name] - other).norm() < 0.05 * (other - start[name]).norm()
+    assert torch.equal(orthogonalise(torch.zeros(1, 4, 3)), torch.zeros(1, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("settings", "factors"),
+    [
+        ({}, {1: 0.1, 10: 1, 55: 0.55, 100: 0.1}),
+        ({"warmup_steps": 20}, {5: 0.25, 20: 1, 60: 0.55, 100: 0.1}),
+        ({"warmup_steps": 500}, {100: 0.2}),
+        ({"schedule": "flat", "warmup_fraction": 0, "final_lr_fraction": 0}, {1: 1, 50: 1, 75: 0.5, 100: 0}),
+    ],
+)
+def test_the_schedule(settings, factors):
+    options = PretrainOptions(**settings)
+    assert {step: rate_factor(options, step, step / 100) for step in factors} == pytest.approx(factors)
+
+
+def test_the_first_limit_ends_the_run():
+    assert share_of_run(PretrainOptions(), steps=9, epochs=0.25, seconds=9) == 0.25
+    assert share_of_run(PretrainOptions(max_steps=10), steps=5, epochs=7, seconds=9) == 0.5
+    assert share_of_run(PretrainOptions(max_steps=10, max_minutes=1, epochs=2), steps=5, epochs=1, seconds=45) == 0.75
