@@ -31,9 +31,8 @@ def main() -> None:
         for name, run in contestants.items():
             started = time.perf_counter()
             rates[name].append(len(run()) / (time.perf_counter() - started))
-    print(
-        f"{hardware()}; the two wrote {'the same' if texts['Mindling'] == texts['transformers'] else 'different'} tokens\n"
-    )
+    same = texts["Mindling"] == texts["transformers"]
+    print(f"{hardware()}; the two wrote {'the same' if same else 'different'} tokens\n")
     ours = median(rates["Mindling"])
     rows = [
         [name, f"{median(r):.0f}", f"{min(r):.0f} to {max(r):.0f}", f"{ours / median(r):.2f}x"]

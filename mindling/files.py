@@ -58,7 +58,8 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    # A file name in another encoding holds surrogates, which this turns into JSON's own escapes.
+    path.write_bytes((json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
 
 
 def _flush(path: Path) -> None:

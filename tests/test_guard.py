@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import faults
 import numpy as np
 import pytest
@@ -5,6 +8,7 @@ from runs import Process, assert_same_run, column, events, rows, saved_steps
 from safetensors.torch import load_file
 from support import mindling
 
+from mindling.train import loop
 from mindling.train.guard import Guard, Symptoms
 from mindling.train.objectives import NextToken, Preference
 from mindling.train.options import PretrainOptions
@@ -112,9 +116,9 @@ def test_the_remedies_survive_a_kill(tmp_path, command):
 
 
 def test_overflows_without_end_roll_back(tmp_path, train):
-    train({"overflow_at": [5, 6, 7, 8]}, dtype="float16", loss_scale=8)
+    train({"overflow_at": [5, 6, 7, 8]}, dtype="float16", loss_scale=16)
     assert events(tmp_path) == ["overflow"] * 3 + ["rollback"]
-    assert {scale for _, scale in column(tmp_path, "loss_scale")} == {8}
+    assert {scale for _, scale in column(tmp_path, "loss_scale")} == {16}
 
 
 def test_spent_retries_exit_3_with_a_good_checkpoint(tmp_path, train):
@@ -145,3 +149,22 @@ def test_out_of_memory_in_mid_window_starts_the_window_afresh(tmp_path, train, c
 
 def test_when_one_sequence_does_not_fit_the_setting_is_named(train):
     assert "Lower --max_seq_len" in train({"most_rows": 0}, code=2)
+
+
+def test_a_blow_up_in_the_last_updates_is_not_the_result(tmp_path, train):
+    train({"blow_up_at": 18}, max_steps=20, learning_rate=0.01)
+    assert events(tmp_path) == ["rollback"]
+    assert column(tmp_path, "val_loss")[-1][1] < column(tmp_path, "val_loss")[0][1]
+
+
+def test_giving_up_leaves_no_damaged_checkpoint(tmp_path, train):
+    train({"blow_up_at": 20}, code=3, max_steps=30, max_retries=0, learning_rate=0.01)
+    assert saved_steps(tmp_path)[-1] == 18
+
+
+def test_a_rollback_after_the_clock_has_run_out_still_gives_a_model(tmp_path, train, monkeypatch):
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    train({"nan_at": [5]}, max_steps=None, max_minutes=9 / 60)  # Each update takes two ticks.
+    assert events(tmp_path) == ["rollback"]
+    assert saved_steps(tmp_path)[-1] == 3
+    assert (tmp_path / "model").is_dir()

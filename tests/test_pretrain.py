@@ -204,3 +204,30 @@ def test_without_data_the_tiny_model_trains_on_the_sample(tmp_path):
     assert "generated" in result.err
     assert "tiny preset" in result.err
     assert column(tmp_path, "loss")[-1][0] == 2
+
+
+def test_the_fast_recipe_fits_its_updates_to_a_short_run_and_resumes(tmp_path, command):
+    words = command(tmp_path, config="fast", min_updates=40, batch_size=16, save_interval=5)
+    assert "shrinks its updates" in Process(words, kill_at=8).wait(code=-9).err
+    mindling(*words, "--resume")
+    assert column(tmp_path, "loss")[-1][0] == pytest.approx(40, rel=0.3)
+    assert column(tmp_path, "val_loss")[-1][1] < 0.6 * column(tmp_path, "val_loss")[0][1]
+
+
+def test_a_held_out_file_inside_the_data_folder_is_not_trained_on(tmp_path, command, tokenizer):
+    write_jsonl(tmp_path / "train.jsonl", [{"text": "the cat"}])
+    val = write_jsonl(tmp_path / "val.jsonl", [{"text": "the dog"}])
+    mindling(*command(tmp_path / ".run", data_path=tmp_path, val_path=val))
+    assert column(tmp_path / ".run", "tokens") == [(1, len(tokenizer.encode("the cat")) + 1)]
+
+
+def test_one_long_document_gets_the_whole_schedule(tmp_path, command):
+    book = write_jsonl(tmp_path / "book.jsonl", [{"text": " ".join(corpus(200))}])
+    mindling(*command(tmp_path / "run", data_path=book, accumulation_steps=4))
+    rates = [rate for _, rate in column(tmp_path / "run", "lr")]
+    assert rates[0] < max(rates) == pytest.approx(0.001, rel=0.05)
+
+
+def test_a_preset_flag_replaces_the_shape_in_a_saved_config(launched):
+    options = parse_options(PretrainOptions, ["--config", str(launched[0] / "config.toml"), "--preset", "104m"])
+    assert options.shape().hidden_size == 768

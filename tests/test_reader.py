@@ -11,8 +11,10 @@ import sys
 import threading
 import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import ClassVar
 from urllib.parse import unquote, urlparse
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -46,7 +48,7 @@ FORMS = {
     "indented objects.jsonl": jsonl(indent=2).encode(),
     "lines.txt": "\n".join(TEXTS).encode(),
     "notepad.txt": "\r\n\r\n".join(TEXTS).encode("utf-16"),
-    "table.parquet": parquet(text=TEXTS, image=[b"\xff"] * 7, day=pyarrow.array([1] * 7, pyarrow.date32())),
+    "table.parquet": parquet(text=TEXTS, image=[b"\xff"] * 7, day=pyarrow.array([2**30] * 7, pyarrow.date32())),
     "a.jsonl.gz": gzip.compress(CLEAN[:50]) + gzip.compress(CLEAN[50:]),
     "a.jsonl.zst": zstandard.compress(CLEAN[:50]) + zstandard.compress(CLEAN[50:]),
     "a.jsonl.bz2": bz2.compress(CLEAN),
@@ -245,7 +247,7 @@ def test_the_plain_report_highlights_what_is_trained(tmp_path, base_model):
 class DatasetHub(BaseHTTPRequestHandler):
     """As much of the Hub as reading a data set needs."""
 
-    files = {
+    files: ClassVar = {
         "README.md": b"# Data",
         "a.jsonl": jsonl(ROWS[:3]).encode(),
         "b.gz": gzip.compress(jsonl(ROWS[3:]).encode()),
@@ -301,3 +303,15 @@ def test_hub_paths_and_chinese_names_in_an_ascii_locale(tmp_path, base_model, ex
     assert result.returncode == 0, result.stderr
     assert [text in result.stdout for text in TEXTS] == [True] * 7
     assert f"8, with {sum(len(each) - 1 for each in [*expected, expected[0]])} trained tokens" in result.stdout
+
+
+def test_a_first_line_in_brackets_does_not_make_a_file_an_array(inspect):
+    assert inspect("[[Paris]] is a city.\nSo is Rome.", name="a.txt")["examples"] == 2
+    assert inspect('["cut\n' + jsonl())["examples"] == 7
+
+
+def test_reading_leaves_no_file_behind_for_each_pool(inspect, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for count in (3, 5, 7):
+        inspect(jsonl(ROWS[:count]))
+    assert len(list((tmp_path / "cache").iterdir())) <= 1

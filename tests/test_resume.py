@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -160,4 +161,17 @@ def test_bad_rows_are_counted_once_through_epochs_and_resumes(tmp_path, command)
     rows = [{"text": None if index % 50 == 0 else text} for index, text in enumerate(corpus(150))]
     words = command(tmp_path / "run", data_path=write_jsonl(tmp_path / "d.jsonl", rows), epochs=2, save_interval=2)
     assert "d.jsonl line 51: 'text' is null" in Process(words, kill_at=6).wait(code=-9).err
-    assert "3 bad rows skipped" in mindling(*words, "--resume").err
+    assert "bad rows skipped: 3" in mindling(*words, "--resume").err
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_again(stopped, tmp_path):
+    run = shutil.copytree(stopped / "whole", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert "--model" in resume(run, code=2).err
+    assert_same_run(run, stopped / "whole")
+
+
+def test_a_file_name_in_another_encoding_is_remembered(tmp_path, command, text_file):
+    data = shutil.copy(text_file, tmp_path / os.fsdecode("数据.jsonl".encode("gbk")))
+    mindling(*command(tmp_path / "run", data_path=data, max_steps=1))
+    resume(tmp_path / "run", "--max_steps", 2)
+    assert saved_steps(tmp_path / "run")[-1] == 2

@@ -12,6 +12,7 @@ from support import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindling.errors import MindlingError
+from mindling.train.cross_entropy import cross_entropy
 from mindling.train.data.batches import Batch
 from mindling.train.data.examples import Tokens
 from mindling.train.lr_schedule import rate_factor, share_of_run
@@ -195,3 +196,19 @@ def test_the_first_limit_ends_the_run():
     assert share_of_run(PretrainOptions(), steps=9, epochs=0.25, seconds=9) == 0.25
     assert share_of_run(PretrainOptions(max_steps=10), steps=5, epochs=7, seconds=9) == 0.5
     assert share_of_run(PretrainOptions(max_steps=10, max_minutes=1, epochs=2), steps=5, epochs=1, seconds=45) == 0.75
+
+
+def test_a_warm_up_in_steps_needs_no_clock():
+    assert rate_factor(PretrainOptions(warmup_steps=100, max_minutes=5), step=1, progress=0.0) == 0.01
+
+
+@pytest.mark.parametrize("rows", [0, 700])
+def test_the_chunked_loss_is_torchs_cross_entropy(rows):
+    torch.manual_seed(0)
+    inputs = torch.randn(rows, 8, requires_grad=True), torch.randn(9000, 8, requires_grad=True)
+    targets, scales = torch.randint(0, 9000, (rows,)), torch.randn(rows)
+    ours, theirs = cross_entropy(*inputs, targets), F.cross_entropy(F.linear(*inputs), targets, reduction="none")
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs, scales) for each in (ours, theirs)), atol=1e-4, rtol=0
+    )

@@ -54,7 +54,14 @@ def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path) -> None:
             continue
         for number, (name, rows) in enumerate(runs.items()):
             steps, values = [row["step"] for row in rows if key in row], [row[key] for row in rows if key in row]
-            axes.plot(steps, values, color=f"C{number}", label=name, marker="o" if len(steps) < 30 else "", ms=3)
+            axes.plot(
+                steps,
+                values,
+                color=f"C{number}",
+                label=name.encode(errors="replace").decode(),
+                marker="o" if len(steps) < 30 else "",
+                ms=3,
+            )
             for step in (row["step"] for row in rows if row.get("event") == "rollback"):
                 axes.axvline(step, color=f"C{number}", linestyle=":")
         axes.grid(alpha=0.3)

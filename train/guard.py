@@ -90,9 +90,20 @@ class Guard:
         windows = range(window - overflows + 1, window + 1)
         if scale is None:
             return Trouble("the gradient is not finite", step - 1, windows)
-        if scale < 1 or (scale_is_fixed and overflows >= self.options.max_overflows):
+        if overflows >= self.options.max_overflows if scale_is_fixed else scale <= 1:
             return Trouble(f"the gradient keeps overflowing, at a loss scale of {scale:g}", step - 1, windows)
         return None
+
+    def judge_end(self, held_out: float | None, best: float | None, windows: int) -> Trouble | None:
+        """A run that ends on high losses cannot wait for more of them, so the held-out loss has the last word."""
+        if not self.recent.high_losses:
+            return None
+        if held_out is None or best is None:
+            damaged = self.recent.high_losses > 1
+        else:
+            damaged = held_out > best + max(self.options.spike_threshold * best, self.spike_margin)
+        skipped = range(self.recent.first_high_window - 1, windows)
+        return Trouble("the loss spiked at the end", self.recent.first_high_step - 2, skipped) if damaged else None
 
     def trusted_step(self, step: int) -> int:
         """The newest step whose weights have been seen to give a normal loss."""

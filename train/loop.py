@@ -11,7 +11,7 @@ from mindling.errors import MindlingError, StoppedError
 from mindling.train.data.batches import Batch
 from mindling.train.data.lanes import Place, Stream
 from mindling.train.display import Display
-from mindling.train.guard import Symptoms, Trouble, give_up
+from mindling.train.guard import Symptoms, Trouble
 from mindling.train.lr_schedule import rate_factor, share_of_run
 from mindling.train.machine import memory_gb, memory_share
 from mindling.train.optim import set_rate
@@ -62,7 +62,7 @@ class Loop:
         for each in shares:
             totals.add(each.totals)
         lanes_done = [done for each in shares for done in each.lanes_done]
-        epochs_done = state.epoch + sum(lanes_done) / len(lanes_done)
+        epochs_done = state.epoch + min(lanes_done)  # An epoch lasts as long as its slowest lane.
         trouble = None
         if totals.count and state.window not in self.guard.remedies.skipped_windows:
             # The clock's share is judged by the last update, since this one has not been timed yet.
@@ -136,6 +136,10 @@ class Loop:
             if not trainee.evaluate():
                 return self._unsound("the held-out loss is not finite")
             best = trainee.is_best
+        if finished and (
+            trouble := self.guard.judge_end(state.held_out.get("val_loss"), state.best_loss, state.window)
+        ):
+            return trouble
         if (due(options.save_interval) or best) and not trainee.weights_are_finite():
             return self._unsound("the weights are not finite")
         if finished:
@@ -176,8 +180,10 @@ class Loop:
 
     def _roll_back(self, trouble: Trouble) -> None:
         trainee = self.trainee
-        if self.updater.is_sharded:
-            raise give_up(trouble.cause, trainee.state.step + 1, "DeepSpeed cannot roll back", trainee.precision.dtype)
         trainee.roll_back(trouble)
+        if trainee.progress >= 1:  # The clock has run out, so the last good weights are the result.
+            trainee.evaluate()
+            trainee.finish()
+            return
         self.stream.seek(trainee.state.epoch, trainee.state.places)
         self.logged_tokens, self.logged_seconds, self.waited_seconds = trainee.state.tokens, trainee.state.seconds, 0.0

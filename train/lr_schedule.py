@@ -13,6 +13,8 @@ def share_of_run(options: TrainOptions, steps: int, epochs: float, seconds: floa
 
 def rate_factor(options: TrainOptions, step: int, progress: float) -> float:
     """The share of the peak rate for update number `step`, which brings the run to `progress`."""
+    if options.warmup_steps and step <= options.warmup_steps:
+        return step / options.warmup_steps
     warmup = options.warmup_fraction if options.warmup_steps is None else progress * options.warmup_steps / step
     if warmup and progress <= warmup:
         return progress / warmup

@@ -23,7 +23,10 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: value > 0,
         "epochs max_minutes learning_rate embedding_lr_factor grad_clip eps spike_threshold lora_alpha dpo_beta",
     ),
-    "0 or more": (lambda value: value >= 0, "weight_decay warmup_steps max_retries lora_rank num_workers seed"),
+    "0 or more": (
+        lambda value: value >= 0,
+        "weight_decay warmup_steps max_retries lora_rank num_workers seed min_updates",
+    ),
     "from 0 to below 1": (lambda value: 0 <= value < 1, "val_fraction warmup_fraction beta1 beta2 muon_momentum"),
     "from 0 to 1": (lambda value: 0 <= value <= 1, "final_lr_fraction"),
     "above 0 and at most 1": (lambda value: 0 < value <= 1, "decay_fraction rollback_lr_factor"),
@@ -58,6 +61,8 @@ class TrainOptions(DataOptions):
     """A micro-batch holds at most this many times max_seq_len positions, so short texts come in more rows."""
     accumulation_steps: int | None = None
     """Micro-batches in an update, on each process. By default 4, shared among the processes."""
+    min_updates: int = 0
+    """If the epochs would make fewer updates than this, make the updates smaller. A short run learns more that way."""
     epochs: float | None = None
     """Passes over the data. By default 1, or as many as max_steps or max_minutes take."""
     max_steps: int | None = None

@@ -20,15 +20,11 @@ from accelerate.utils import (
     is_deepspeed_available,
 )
 
-from mindling.console import say, warn
 from mindling.errors import MindlingError
 from mindling.train.options import TrainOptions
 from mindling.train.precision import MIXED_PRECISION, scaler_settings
 
 Result = TypeVar("Result")
-
-DEFAULT_MICRO_BATCHES = 4
-MANY_ACCUMULATION_STEPS = 64
 
 
 def launched_with(name: str) -> bool:
@@ -90,24 +86,8 @@ def on_first_process(action: Callable[[], Result]) -> Result:
     return result  # type: ignore[no-any-return]
 
 
-def count_lanes(options: TrainOptions, processes: int, saved: int | None) -> int:
-    """Micro-batches in an update, over all processes. This number alone decides what each update holds."""
-    if saved is not None:
-        if options.accumulation_steps and options.accumulation_steps * processes != saved:
-            say(f"The run keeps its {saved} micro-batches an update, so --accumulation_steps is not used.")
-        return saved
-    if options.accumulation_steps:
-        return options.accumulation_steps * processes
-    lanes = math.ceil(DEFAULT_MICRO_BATCHES / processes) * processes
-    if lanes != DEFAULT_MICRO_BATCHES:
-        say(f"{DEFAULT_MICRO_BATCHES} micro-batches do not divide among {processes} processes; rounding up to {lanes}.")
-    return lanes
-
-
 def build_accelerator(options: TrainOptions, device: torch.device, log_with: list[Any]) -> Accelerator:
     assert options.accumulation_steps is not None
-    if options.accumulation_steps > MANY_ACCUMULATION_STEPS:
-        warn(f"{options.accumulation_steps} accumulation steps make updates rare. Lower --accumulation_steps.")
     deepspeed = launched_with("DEEPSPEED")
     accelerator = Accelerator(
         mixed_precision=MIXED_PRECISION[options.dtype],

@@ -29,7 +29,7 @@ from mindling.train.optim import build_optimizer
 from mindling.train.options import PretrainOptions, TrainOptions
 from mindling.train.origin import Origin, load_origin, new_tokenizer, starting_model, weights_fingerprint, write_sample
 from mindling.train.precision import Precision, choose_dtype
-from mindling.train.processes import build_accelerator, count_lanes, joined, on_first_process, refuse_unsupported
+from mindling.train.processes import build_accelerator, joined, on_first_process, refuse_unsupported
 from mindling.train.run_data import RunData
 from mindling.train.settings import config_text
 from mindling.train.signals import StopRequest, resume_command
@@ -37,6 +37,7 @@ from mindling.train.state import RunState
 from mindling.train.summary import announce, conclude
 from mindling.train.trainee import Trainee
 from mindling.train.update import Updater
+from mindling.train.update_size import UpdateSize, requested_size, resumed_size, shrunk
 
 # These decide which examples each update holds, or what the saved optimizer state means.
 KEPT_ON_RESUME = (
@@ -70,12 +71,20 @@ def train(options: TrainOptions, row_format: RowFormat[Any], make_objective: Cal
         if not folder.is_dir():
             raise MindlingError(f"This machine cannot see {folder}. All machines need --out_dir on one shared disk.")
         saved = on_first_process(lambda: checkpoint.newest_whole(folder))
+        if saved is None and (folder / "model").is_dir():
+            raise MindlingError(f"{folder} has finished, and has no checkpoint left. Build on it with --model instead.")
         if saved is None and options.resume:
             say(f"{folder} has no checkpoint to resume, so the run starts from the beginning.")
         trainee = _assemble(replace(options, out_dir=folder), processes, origin, data, make_objective, folder, saved)
 
         if saved is not None and trainee.progress >= 1:
-            say(f"The run in {folder} has already finished. To train it further, raise --epochs or --max_steps.")
+            limits = {
+                "--epochs": options.epoch_limit,
+                "--max_steps": options.max_steps,
+                "--max_minutes": options.max_minutes,
+            }
+            flags = " and ".join(flag for flag, limit in limits.items() if limit)
+            say(f"The run in {folder} has already finished. To train it further, raise {flags}.")
             if not (folder / "model").is_dir():
                 on_first_process(trainee.write_results)
         else:
@@ -97,7 +106,7 @@ def _run(trainee: Trainee, data: RunData, processes: PartialState, resumed: bool
         data.reader, trainee.tokenizer, options.batch_size, options.max_seq_len, data.held_out_hashes, on_gpu
     )
     stream = Stream(maker, len(state.places), options.seed, processes.process_index, processes.num_processes)
-    with closing(stream), closing(trainee.metrics), StopRequest(resume_command(options.stage, trainee.folder)) as stop:
+    with closing(stream), closing(trainee.metrics), StopRequest(resume_command(options)) as stop:
         stream.seek(state.epoch, state.places)
         trainee.metrics.start_trackers()
         announce(trainee, stream)
@@ -129,13 +138,12 @@ def _assemble(
     if (tokenizer := origin.tokenizer) is None:
         assert isinstance(options, PretrainOptions)
         tokenizer = new_tokenizer(options, data.reader, data.held_out_hashes, saved)
-    identity, saved_lanes = _identity(options, origin, tokenizer, data), None
-    if saved is not None:
-        saved_state = checkpoint.read_state(saved)
+    saved_state = None if saved is None else checkpoint.read_state(saved)
+    lanes, batch_size = _update_size(options, processes.num_processes, tokenizer, data, saved_state)
+    options = replace(options, batch_size=batch_size, accumulation_steps=-(-lanes // processes.num_processes))
+    identity = _identity(options, origin, tokenizer, data)
+    if saved_state is not None:
         run_folder.refuse_changes(saved_state["identity"], identity, [source.name for source in data.reader.sources])
-        saved_lanes = len(saved_state["run"]["places"])
-    lanes = count_lanes(options, processes.num_processes, saved_lanes)
-    options = replace(options, accumulation_steps=-(-lanes // processes.num_processes))
 
     accelerator = build_accelerator(options, processes.device, trackers(options, folder))
     model = starting_model(options, origin.model, tokenizer).to(accelerator.device)
@@ -161,6 +169,20 @@ def _assemble(
     if saved is not None:
         trainee.restore(saved, remedies=True)
     return trainee
+
+
+def _update_size(
+    options: TrainOptions, processes: int, tokenizer: Tokenizer, data: RunData, saved: dict[str, Any] | None
+) -> UpdateSize:
+    if saved is not None:
+        return resumed_size(
+            options, processes, UpdateSize(len(saved["run"]["places"]), saved["identity"]["--batch_size"])
+        )
+    size = requested_size(options, processes)
+    if options.min_updates and options.epoch_limit:
+        positions = data.estimate_positions(tokenizer, options.max_seq_len) * options.epoch_limit
+        size = shrunk(size, positions / options.min_updates / options.max_seq_len, processes)
+    return size
 
 
 def _effective(options: TrainOptions, processes: PartialState, origin: Origin, data: RunData) -> TrainOptions:
@@ -224,7 +246,7 @@ def _compile(trainee: Trainee) -> None:
 
 def _write_config(options: TrainOptions, folder: Path) -> None:
     with written_aside(folder / "config.toml") as aside:
-        aside.write_bytes(config_text(options).encode(errors="replace"))
+        aside.write_bytes(config_text(options).encode(errors="surrogateescape"))
 
 
 def _absolute(name: str) -> str:

@@ -14,10 +14,12 @@ from mindling.files import written_aside
 from mindling.sample import sample_rows
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batches import Batch, group_examples
+from mindling.train.data.blocks import Blocks
 from mindling.train.data.convert import cache_folder
 from mindling.train.data.examples import RowFormat
 from mindling.train.data.held_out import split_off
 from mindling.train.data.reader import Reader
+from mindling.train.data.sources import Source, open_sources
 from mindling.train.options import PretrainOptions, TrainOptions
 
 LARGEST_VAL_BYTES = 16_000_000
@@ -36,14 +38,16 @@ class RunData:
         if not options.data_path:
             preset = f", and the {options.preset_name} preset" if isinstance(options, PretrainOptions) else ""
             say(f"Without --data_path, this run uses the built-in sample of generated Chinese and English{preset}.")
-        reader = Reader.open(options.data_path or [str(sample_file(options.stage))], row_format, options)
+        sources = open_sources(options.data_path or [str(sample_file(options.stage))], options)
+        val_sources = open_sources([options.val_path], options) if options.val_path else []
+        reader = Reader(Blocks(_without(sources, val_sources)), row_format, options)
         reader.check()
         if options.val_path is None:
             chosen = split_off(reader, options.val_fraction)
             if options.val_fraction and not chosen:
                 say("There are too few rows to hold any out, so the run has no held-out loss. --val_path gives one.")
             return cls(reader, list(chosen.values()), frozenset(chosen))
-        val_reader = Reader.open([options.val_path], row_format, options)
+        val_reader = Reader(Blocks(val_sources), row_format, options)
         val_reader.check()
         if val_reader.blocks.total_bytes > LARGEST_VAL_BYTES:
             say(f"--val_path is large, so evaluation uses {LARGEST_VAL_BYTES // 10**6} MB from across it.")
@@ -59,6 +63,15 @@ class RunData:
                 f"{dropped:,} of the {len(records):,} rows checked have nothing to train on within their first "
                 f"{max_seq_len} tokens. Raise --max_seq_len."
             )
+
+    def estimate_positions(self, tokenizer: Tokenizer, max_seq_len: int) -> float:
+        """The positions of one epoch, judging by a sample."""
+        blocks = self.reader.blocks
+        examples = self.reader.format.encode(
+            list(self.reader.sample(FIT_SAMPLE_BYTES)), tokenizer, max_seq_len
+        ).examples
+        sampled_share = len(blocks.sample(FIT_SAMPLE_BYTES)) / len(blocks.in_order())
+        return sum(len(tokens.ids) for example in examples for tokens in example) / sampled_share
 
     def held_out_batches(
         self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int
@@ -80,3 +93,14 @@ def sample_file(stage: str) -> Path:
             with written_aside(path) as aside:
                 aside.write_bytes(content)
     return path
+
+
+def _without(sources: list[Source], val_sources: list[Source]) -> list[Source]:
+    """A folder or a glob easily takes in the held-out file too."""
+    val_paths = {source.path.resolve() for source in val_sources}
+    others = [source for source in sources if source.path.resolve() not in val_paths]
+    if not others:
+        warn("--val_path is the training data itself, so its loss shows only how much is learned by heart.")
+    elif len(others) < len(sources):
+        say("--data_path includes --val_path, which is left out of training.")
+    return others or sources

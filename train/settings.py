@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 import tomli_w
 
 from mindling.errors import MindlingError
+from mindling.model.config import SHAPE_FLAGS
 from mindling.program import parse_flags
 from mindling.train.options import TrainOptions
 
@@ -34,6 +35,8 @@ def parse_options(kind: type[Options], args: Sequence[str] | None) -> Options:
     name = f"mindling {kind.stage}"
     flags = parse_flags(kind, args, name)
     values = read_config(kind, flags.config) if flags.config else {}
+    if getattr(flags, "preset", None) not in (None, values.get("preset")) and "preset" in values:
+        values = {key: values[key] for key in values if key not in SHAPE_FLAGS}  # They spell out the other preset.
     if flags.resume or values.get("resume"):
         folder = flags.out_dir or values.get("out_dir") or newest_run(kind.stage)
         if folder is not None and (folder / "config.toml").is_file():
@@ -54,7 +57,7 @@ def read_config(kind: type[TrainOptions], name: str) -> dict[str, Any]:
         recipes = ", ".join(sorted(recipe.stem for recipe in RECIPES.glob("*.toml")))
         raise MindlingError(f"--config {name} is neither a file nor a built-in recipe ({recipes}).")
     try:
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig", errors="surrogateescape"))
     except ValueError as error:
         raise MindlingError(f"{path} is not valid TOML: {error}.") from None
     values = {key.replace("-", "_"): value for key, value in written.items()}

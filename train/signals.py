@@ -6,12 +6,12 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from mindling.console import is_first_process
+from mindling.train.options import TrainOptions
 
 
 class StopRequest:
@@ -40,12 +40,14 @@ class StopRequest:
         self.signal_number = self.signal_number or number
 
 
-def resume_command(stage: str, folder: Path) -> str:
+def resume_command(options: TrainOptions) -> str:
     """The run folder remembers the flags, so only the way in which the run was launched has to be repeated."""
-    words = ["mindling", stage]
+    words = ["mindling", options.stage]
     with suppress(psutil.Error):
         parent = psutil.Process(os.getppid()).cmdline()
         flags_start = len(parent) - len(sys.argv[1:])
         if "launch" in parent and parent[flags_start:] == sys.argv[1:]:
             words = ["accelerate", *parent[parent.index("launch") : flags_start]]
-    return shlex.join([*words, "--out_dir", str(folder), "--resume"])
+    # These suit one machine only, so the folder does not supply them.
+    machine = ["--num_threads", str(options.num_threads), "--compile" if options.compile else "--no_compile"]
+    return shlex.join([*words, "--out_dir", str(options.out_dir), "--resume", *machine])

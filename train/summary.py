@@ -55,7 +55,7 @@ def conclude(trainee: Trainee) -> None:
         "rows dropped with nothing to train on": sum(place.dropped for place in state.places),
     }
     if any(left_out.values()):
-        say(f"Data: {', '.join(f'{count:,} {what}' for what, count in left_out.items() if count)}.")
+        say(f"Data: {', '.join(f'{what}: {count:,}' for what, count in left_out.items() if count)}.")
     command = "generate" if trainee.options.stage == "pretrain" else "chat"
     say(f"The model is in {trainee.folder / 'model'}, and its curves are in curves.png. Try it:")
     say(f"  mindling {command} --model {shlex.quote(str(trainee.folder))}")

@@ -114,7 +114,7 @@ class Trainee:
 
     def finish(self) -> None:
         if self.state.step == 0:
-            raise give_up("every update was skipped", 0, "the data has run out", self.precision.dtype)
+            raise give_up("no update could be kept", 0, "the run is over", self.precision.dtype)
         # The checkpoint that says "finished" comes last, so that it vouches for the results.
         on_first_process(self.write_results)
         on_first_process(lambda: self._write_checkpoint(trusted_step=self.state.step))
@@ -149,6 +149,11 @@ class Trainee:
         step, seconds, remedies = self.state.step + 1, self.state.seconds, self.guard.remedies
         fallback = remedies.fallback
         saved = on_first_process(lambda: checkpoint.whole_steps(self.folder))
+        # Also when giving up: the newest checkpoint has to be a good one.
+        trusted = max((each for each in saved if each <= trouble.trusted_step), default=min(saved, default=step))
+        on_first_process(lambda: checkpoint.discard_after(self.folder, trusted))
+        if self.updater.is_sharded:
+            raise give_up(trouble.cause, step, "DeepSpeed cannot roll back", self.precision.dtype)
         target = self.guard.plan_rollback(trouble, step, saved, self.precision.dtype, self.precision.scale_is_fixed)
         folder = checkpoint.checkpoint_path(self.folder, target)
         checkpoint.restore_weights(folder, self.model)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import datasets
@@ -60,12 +61,21 @@ class Blocks:
         It carries raw lines, because the JSON loader of `datasets` fails a whole chunk for one bad line,
         and rewrites text that looks like a number or a date.
         """
-        owners = np.searchsorted(self.first_ids, ids, side="right") - 1
-        starts = (ids - self.first_ids[owners]) * self.block_bytes
-        files = {int(owner): (str(self.sources[owner].path), self.sources[owner].size) for owner in np.unique(owners)}
-        arguments = {"files": files, "ranges": np.stack([owners, starts], axis=1), "block_bytes": self.block_bytes}
-        for block in datasets.IterableDataset.from_generator(_read_blocks, gen_kwargs=arguments):
+        for block in datasets.IterableDataset.from_generator(_read_blocks, gen_kwargs={"request": _Request(self, ids)}):
             yield from block["lines"]
+
+
+@dataclass(frozen=True)
+class _Request:
+    blocks: Blocks
+    ids: BlockIds
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """`datasets` hashes its arguments and leaves a lock file for each hash, so all requests hash alike."""
+        return tuple, ()
+
+    def __deepcopy__(self, _: object) -> "_Request":
+        return self
 
 
 def seeded(*seed: int) -> np.random.RandomState:
@@ -73,10 +83,13 @@ def seeded(*seed: int) -> np.random.RandomState:
     return np.random.RandomState([part % 2**32 for part in seed])
 
 
-def _read_blocks(files: dict[int, tuple[str, int]], ranges: BlockIds, block_bytes: int) -> Iterator[dict[str, Any]]:
-    for source, start in ranges.tolist():
-        path, size = files[source]
-        with open(path, "rb") as file:  # noqa: PTH123
+def _read_blocks(request: _Request) -> Iterator[dict[str, Any]]:
+    blocks, block_bytes = request.blocks, request.blocks.block_bytes
+    owners = np.searchsorted(blocks.first_ids, request.ids, side="right") - 1
+    starts = (request.ids - blocks.first_ids[owners]) * block_bytes
+    for source, start in zip(owners.tolist(), starts.tolist(), strict=True):
+        path, size = blocks.sources[source].path, blocks.sources[source].size
+        with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size != size:
                 raise MindlingError(f"{path} changed while it was being read. Put it back as it was, and run again.")
             if start:

@@ -110,13 +110,15 @@ def parquet_rows(path: Path, name: str) -> Rows:
     try:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False)
+            # A date is never the text, and one in the wrong unit cannot even be converted.
+            columns = [field.name for field in table.schema_arrow if not pyarrow.types.is_temporal(field.type)]
             with Progress(f"Converting {name}", table.metadata.num_rows) as progress:
-                rows = (row for batch in table.iter_batches(batch_size=256) for row in batch.to_pylist())
+                rows = (row for batch in table.iter_batches(256, columns=columns) for row in batch.to_pylist())
                 for number, row in enumerate(rows, start=1):
                     progress.advance(1)
                     # Dates, images and the like have no JSON form, and are not text.
                     yield json.dumps(row, ensure_ascii=False, default=lambda _: None).encode(), number
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise MindlingError(f"{name} is a truncated or damaged Parquet file ({error}). Fetch it again.") from None
 
 

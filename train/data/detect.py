@@ -83,7 +83,9 @@ def layout(path: Path, name: str) -> Layout:
     head = read_head(path).decode(errors="replace").replace("\ufeff", "").strip()
     lines = [line.strip() for line in head.split("\n") if line.strip()][:100]
     suffixes = {suffix.lower() for suffix in Path(name).suffixes[-2:]}
-    if re.match(r'\[\s*(\{|\[|\]|"|null)', head) and not _is_list_row(lines):
+    # Inside an array, at most the last element is a line of JSON by itself.
+    whole_rows = sum(isinstance(_parse(line), dict) for line in lines)
+    if re.match(r'(\[\s*)+(\{|\]|"|null)', head) and whole_rows < 2 and not _is_list_row(lines):
         return "JSON"
     rows = sum(line.startswith(("{", "[{")) for line in lines)
     if re.match(r'\{\s*"', head) and _parse(lines[0]) is None and rows * 2 <= len(lines) and _is_indented(head):
