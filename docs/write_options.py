@@ -1,0 +1,75 @@
+"""Write docs/options.md from the options dataclasses: `python docs/write_options.py`."""
+
+import importlib
+from collections.abc import Iterable, Iterator
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from docstring_parser import parse_from_object
+
+from mindling.cli import COMMANDS
+from mindling.model.sampling import Sampling
+from mindling.train.data.options import DataOptions
+from mindling.train.options import DPOOptions, PretrainOptions, SFTOptions, TrainOptions, TuneOptions
+
+PAGE = Path(__file__).with_name("options.md")
+STAGES = {kind.stage: kind for kind in (PretrainOptions, SFTOptions, DPOOptions)}
+SHARED = {DataOptions: "Data", TrainOptions: "Training", TuneOptions: "Fine-tuning", Sampling: "Sampling"}
+INTRODUCTION = """# Options
+
+<!-- Written by docs/write_options.py. Edit the dataclasses, then run it. -->
+
+Every flag of every command. `--snake_case` and `--kebab-case` both work, and `--no_FLAG` turns a switch off.
+`mindling pretrain`, `sft` and `dpo` are the scripts in `train/`; [training.md](training.md) explains their main choices.
+Bad usage or input exits with code 2, and a run that cannot be saved from divergence with code 3.
+"""
+
+
+def options_of(command: str) -> type:
+    return STAGES.get(command) or importlib.import_module(COMMANDS[command][0]).Options
+
+
+def page() -> str:
+    titles = {options_of(command): f"`mindling {command}`" for command in COMMANDS}
+    titles |= {kind: f"{name} flags" for kind, name in SHARED.items()}
+    return "\n".join([INTRODUCTION, *(line for kind, title in titles.items() for line in section(kind, title))])
+
+
+def section(kind: type, title: str) -> Iterator[str]:
+    yield f"## {title}\n"
+    shared = [f"[{SHARED[base].lower()}](#{SHARED[base].lower()}-flags)" for base in kind.__mro__[1:] if base in SHARED]
+    if kind not in SHARED:
+        yield f"{kind.__doc__}\n"
+    if shared:
+        yield f"Takes these flags too: {', '.join(shared)}.\n"
+    meanings = {entry.arg_name: entry.description for entry in parse_from_object(kind).params}
+    if own := [field for field in fields(kind) if field.name in meanings]:
+        yield "| Flag | Default | Meaning |\n|---|---|---|"
+        for field in own:
+            hint = get_type_hints(kind)[field.name]
+            name = field.name.upper() if field.name == "runs" else f"--{field.name}"
+            choices = f" Choices: {code(found)}." if (found := list(literals(hint))) else ""
+            yield f"| `{name}` | {default(field)} | {meanings[field.name]}{choices} |"
+        yield ""
+
+
+def default(field: Field[Any]) -> str:
+    if field.default is MISSING:
+        return "required"
+    if isinstance(field.default, bool):
+        return "on" if field.default else "off"
+    return "" if field.default in (None, "") else code(field.default if type(field.default) is tuple else [field.default])
+
+
+def literals(hint: Any) -> Iterator[str]:
+    for part in get_args(hint):
+        yield from [part] if get_origin(hint) is Literal else literals(part)
+
+
+def code(values: Iterable[Any]) -> str:
+    return ", ".join(f"`{value:g}`" if isinstance(value, float) else f"`{value}`" for value in values)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
