@@ -15,6 +15,7 @@ lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p mindling -p benchmarks
+	$(BIN)/mypy docs/write_options.py
 	$(BIN)/lint-imports
 
 $(BIN)/pip:

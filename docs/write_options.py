@@ -21,7 +21,7 @@ INTRODUCTION = """# Options
 <!-- Written by docs/write_options.py. Edit the dataclasses, then run it. -->
 
 Every flag of every command. `--snake_case` and `--kebab-case` both work, and `--no_FLAG` turns a switch off.
-`mindling pretrain`, `sft` and `dpo` are the scripts in `train/`; [training.md](training.md) explains their main choices.
+`mindling pretrain`, `sft` and `dpo` are the scripts in `train/`; [training.md](training.md) explains the choices.
 Bad usage or input exits with code 2, and a run that cannot be saved from divergence with code 3.
 """
 
@@ -59,7 +59,9 @@ def default(field: Field[Any]) -> str:
         return "required"
     if isinstance(field.default, bool):
         return "on" if field.default else "off"
-    return "" if field.default in (None, "") else code(field.default if type(field.default) is tuple else [field.default])
+    return (
+        "" if field.default in (None, "") else code(field.default if type(field.default) is tuple else [field.default])
+    )
 
 
 def literals(hint: Any) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """The model folder: the one weight format, which stock `transformers` opens with no custom code."""
 
 import pickle
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from mindling.errors import MindlingError
@@ -18,6 +17,7 @@ from mindling.locate import PICKLED_FILES, SMALL_FILES, locate
 from mindling.model.config import ModelConfig
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, load_adapter, merged_weights
+from mindling.model.tensor_files import save_tensors
 from mindling.tokenizer.bpe import Tokenizer
 
 RECORD_FILE = "training_record.json"
@@ -84,12 +84,10 @@ def save_model(
         name if name == "lm_head.weight" else f"model.{name}": weight.to("cpu", dtype).contiguous()
         for name, weight in merged_weights(model).items()
     }
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    save_tensors(weights, folder / "model.safetensors")
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id, "pad_token_id": tokenizer.pad_id}
     precision = {"dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", model.config.to_transformers() | ids | precision)
-    # safetensors makes its file private, which would lock out a server that runs as another user.
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
     stops = {"eos_token_id": sorted(tokenizer.stop_ids)} if len(tokenizer.stop_ids) > 1 else {}
     write_json(folder / "generation_config.json", ids | stops)
     tokenizer.save(folder)

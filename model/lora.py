@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from mindling.errors import MindlingError
 from mindling.files import read_json, write_json
 from mindling.model.gpt import GPT
+from mindling.model.tensor_files import save_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -85,7 +86,7 @@ def save_adapter(folder: Path, model: GPT, base_model: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / ADAPTER_CONFIG, settings)
     weights = {name: weight.detach().float().cpu() for name, weight in _peft_parameters(model).items()}
-    save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    save_tensors(weights, folder / ADAPTER_WEIGHTS)
 
 
 def load_adapter(folder: Path, model: GPT) -> None:

@@ -38,7 +38,7 @@ def inject(
     if rank is not None and int(os.environ["RANK"]) != rank:
         return
     counts = {"updates": 0, "saves": 0}
-    update, token_losses, save_file = Updater.update, objectives.token_losses, checkpoint.save_file
+    update, token_losses, save_tensors = Updater.update, objectives.token_losses, checkpoint.save_tensors
 
     def faulty_update(self, window, count):
         counts["updates"] += 1
@@ -68,7 +68,7 @@ def inject(
         return losses * torch.nan if in_fp16 or counts["updates"] in nan_at else losses
 
     def faulty_save(tensors, path):
-        save_file(tensors, path)
+        save_tensors(tensors, path)
         counts["saves"] += 1
         if counts["saves"] == kill_in_save:
             os.truncate(path, 100)
@@ -76,7 +76,7 @@ def inject(
 
     monkeypatch.setattr(Updater, "update", faulty_update)
     monkeypatch.setattr(objectives, "token_losses", faulty_losses)
-    monkeypatch.setattr(checkpoint, "save_file", faulty_save)
+    monkeypatch.setattr(checkpoint, "save_tensors", faulty_save)
 
 
 if __name__ == "__main__":  # Under `accelerate launch`: faults.py PLAN COMMAND [flags]

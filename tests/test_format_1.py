@@ -37,7 +37,10 @@ def test_a_stored_run_resumes_as_if_it_had_never_stopped(stage):
 def test_a_stored_run_opens_as_a_model(stage):
     loaded, folder = load_model(stage), f"{stage}/checkpoints/step-000004"
     ids = loaded.tokenizer.encode("the cat sees 小鸟")
-    assert ids == transformers.AutoTokenizer.from_pretrained(folder)("the cat sees 小鸟", add_special_tokens=False).input_ids
+    assert (
+        ids
+        == transformers.AutoTokenizer.from_pretrained(folder)("the cat sees 小鸟", add_special_tokens=False).input_ids
+    )
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits
     torch.testing.assert_close(loaded.model(torch.tensor([ids])), expected, atol=1e-4, rtol=0)
     assert [record["stage"] for record in loaded.stages] == STAGES[: STAGES.index(stage) + 1]

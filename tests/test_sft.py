@@ -82,3 +82,10 @@ def test_dropped_chats_leave_the_loss_sound_unless_they_are_most(tmp_path, base_
         metrics = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
         losses = [row["loss"] for row in metrics if "loss" in row]
         assert losses and all(1 < loss < 10 for loss in losses)
+
+
+def test_every_file_of_a_run_is_as_readable_as_any_new_file(command, tmp_path):
+    mindling(*command(tmp_path / "run", "sft", lora_rank=2, max_steps=1))
+    (tmp_path / "plain").touch()
+    modes = {path.stat().st_mode for path in (tmp_path / "run").rglob("*.safetensors")}
+    assert modes == {(tmp_path / "plain").stat().st_mode}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.optim import Optimizer
 
 from mindling.console import warn
@@ -18,6 +18,7 @@ from mindling.locate import checkpoint_folders, checkpoint_step
 from mindling.model.folder import read_weights
 from mindling.model.gpt import GPT
 from mindling.model.lora import load_adapter, lora_layers
+from mindling.model.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
 MANIFEST, STATE, TENSORS = "checkpoint.json", "training_state.json", "training_state.safetensors"
@@ -36,7 +37,7 @@ def write_checkpoint(
 ) -> None:
     with written_aside(folder) as aside:
         write_model(aside)
-        save_file(tensors, aside / TENSORS)
+        save_tensors(tensors, aside / TENSORS)
         write_json(aside / STATE, state)
         files = {path.relative_to(aside).as_posix(): _digest(path) for path in aside.rglob("*") if path.is_file()}
         write_json(aside / MANIFEST, {"format_version": FORMAT_VERSION, "val_loss": val_loss, "files": files})
