@@ -31,6 +31,7 @@ KINDS = {
     },
     "completion": {"prompt": MESSAGES[:-1], "completion": "小鸟"},
     "letter case": {"Messages": [{"Role": role.title(), "CONTENT": text} for role, text in TURNS]},
+    "spaced roles": {"messages": [{"role": f" {role} ", "content": text} for role, text in TURNS]},
     "nulls": {"messages": [m | {"tool_calls": None, "from": None} for m in MESSAGES], "chosen": None, "text": None},
 }
 CALL = {"name": "f", "arguments": {"city": "北京"}}

@@ -93,7 +93,7 @@ def _message(fields: Mapping[str, Any]) -> Message:
     role_key, content_key = first_key(fields, ("role", "from")), first_key(fields, ("content", "value"))
     if role_key is None:
         raise BadRowError(f"a message has no 'role' or 'from' ({keys_found(fields)})")
-    speaker = require_text(fields[role_key], "a message's role").lower()
+    speaker = require_text(fields[role_key], "a message's role").strip().lower()
     if speaker not in ROLES:
         raise BadRowError(f"a message has the unknown role {speaker[:40]!r}; use system, user, assistant or tool")
     role, content = ROLES[speaker], fields[content_key] if content_key else None
