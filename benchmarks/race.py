@@ -16,15 +16,18 @@ from benchmarks.common_ground import Ground, GroundOptions, hardware, print_tabl
 from benchmarks.tune_baseline import RACE_SHAPE
 
 EVALUATIONS = 5
-LONGER = 1.12
+LONGER = 1.2
 SMALL_UPDATES = "--batch_size 2 --accumulation_steps 1"
 # The flags, and the first share of the text to try. A run that falls short is made again, longer.
 CONTESTANTS = {
-    "fast recipe": ("--config fast", 0.3),
-    "AdamW": (f"{SMALL_UPDATES} --learning_rate 2e-3", 0.8),
-    "Muon": (f"{SMALL_UPDATES} --optimizer muon", 0.4),
+    "fast recipe": ("--config fast", 0.22),
+    "fast recipe with AdamW": (
+        f"--config fast --optimizer adamw {SMALL_UPDATES} --learning_rate 2e-3 --embedding_lr_factor 10 --beta2 0.99",
+        0.38,
+    ),
+    "AdamW": (f"{SMALL_UPDATES} --learning_rate 2e-3 --beta2 0.999", 1.0),
+    "Adafactor": (f"{SMALL_UPDATES} --optimizer adafactor", 0.7),
     "Lion": (f"{SMALL_UPDATES} --optimizer lion", 1.0),
-    "Adafactor": (f"{SMALL_UPDATES} --optimizer adafactor", 1.0),
 }
 
 
@@ -32,9 +35,9 @@ CONTESTANTS = {
 class Options(GroundOptions):
     """Each result is stored as it comes, so a race that was interrupted goes on where it stopped."""
 
-    tuned_rate: float = 2e-3
+    tuned_rate: float = 5e-4
     """The best that benchmarks.tune_baseline found."""
-    tuned_rows: int = 4
+    tuned_rows: int = 1
     """The best that benchmarks.tune_baseline found."""
     only: tuple[str, ...] = ()
     """Run only these contestants."""
