@@ -1,5 +1,6 @@
 """A decoder-only GPT. Its parts carry the names that Llama's have in `transformers`."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -21,7 +22,7 @@ class GPT(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = None if config.tie_word_embeddings else linear(config.hidden_size, config.vocab_size)
+        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
         for weight in self.parameters():
             if weight.ndim == 2 and not weight.is_meta:
                 nn.init.normal_(weight, std=INITIAL_STD)
@@ -51,7 +52,7 @@ class GPT(nn.Module):
         return normed
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.output_weight)
+        return project(hidden, self.output_weight)
 
     def new_cache(self, capacity: int) -> list[LayerCache]:
         return [LayerCache(capacity) for _ in self.layers]
@@ -83,10 +84,10 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_size = config.head_size
-        self.q_proj = linear(config.hidden_size, config.num_attention_heads * self.head_size)
-        self.k_proj = linear(config.hidden_size, config.num_key_value_heads * self.head_size)
-        self.v_proj = linear(config.hidden_size, config.num_key_value_heads * self.head_size)
-        self.o_proj = linear(config.num_attention_heads * self.head_size, config.hidden_size)
+        self.q_proj = Linear(config.hidden_size, config.num_attention_heads * self.head_size)
+        self.k_proj = Linear(config.hidden_size, config.num_key_value_heads * self.head_size)
+        self.v_proj = Linear(config.hidden_size, config.num_key_value_heads * self.head_size)
+        self.o_proj = Linear(config.num_attention_heads * self.head_size, config.hidden_size)
         self.q_norm = RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else None
 
@@ -108,9 +109,9 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
-        self.up_proj = linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -128,8 +129,23 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).type_as(x)
 
 
-def linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, self.weight)
+
+
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`."""
+    if torch.is_grad_enabled() or not x.is_cpu or x.numel() != x.shape[-1]:
+        return F.linear(x, weight)
+    # Generating on a CPU: one vector would get one core, so each thread takes a slice of the matrix.
+    (outputs, inputs), threads = weight.shape, torch.get_num_threads()
+    slices = math.gcd(outputs, threads)
+    columns = x.reshape(1, 1, inputs).mT.expand(slices, -1, -1)
+    return torch.bmm(weight.reshape(slices, -1, inputs), columns).view(*x.shape[:-1], outputs)
 
 
 def rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from mindling.model.config import PRESETS
 from mindling.model.folder import load_model, save_model
 from mindling.model.generation import choose_token, generate
-from mindling.model.gpt import GPT
+from mindling.model.gpt import GPT, project
 from mindling.model.sampling import Sampling
 
 
@@ -87,3 +87,13 @@ def test_generate_prints_the_continuation_and_follows_its_seed(base_model):
 
     assert run(1).out == run(1).out != run(2).out
     assert "PROMPT" not in run(1).out
+
+
+@pytest.mark.parametrize("threads", [1, 2, 4, 7])
+@pytest.mark.parametrize("shape", [(8,), (1, 1, 8)])
+def test_one_vector_shared_among_threads_gives_the_plain_product(monkeypatch, threads, shape):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    x, weight = torch.randn(shape), torch.randn(6, 8)
+    with torch.no_grad():
+        torch.testing.assert_close(project(x, weight), x @ weight.T)

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any, BinaryIO, NamedTuple
 
 import datasets
 import numpy as np
@@ -16,6 +18,7 @@ from mindling.train.data.sources import Source
 # Small files get small blocks, so that they mix as well as large ones do.
 TARGET_BLOCK_COUNT = 16_384
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 16_384
+LINES_AT_ONCE = 32
 
 BlockIds = NDArray[np.int64]
 
@@ -84,23 +87,31 @@ def seeded(*seed: int) -> np.random.RandomState:
 
 
 def _read_blocks(request: _Request) -> Iterator[dict[str, Any]]:
-    blocks, block_bytes = request.blocks, request.blocks.block_bytes
-    owners = np.searchsorted(blocks.first_ids, request.ids, side="right") - 1
-    starts = (request.ids - blocks.first_ids[owners]) * block_bytes
-    for source, start in zip(owners.tolist(), starts.tolist(), strict=True):
+    """Several lines at a time, since each item of a stream has its cost."""
+    lines = _lines(request.blocks, request.ids)
+    while bunch := tuple(islice(lines, LINES_AT_ONCE)):
+        yield {"lines": bunch}
+
+
+def _lines(blocks: Blocks, ids: BlockIds) -> Iterator[Line]:
+    owners = np.searchsorted(blocks.first_ids, ids, side="right") - 1
+    starts = (ids - blocks.first_ids[owners]) * blocks.block_bytes
+    for source, places in groupby(zip(owners.tolist(), starts.tolist(), strict=True), key=itemgetter(0)):
         path, size = blocks.sources[source].path, blocks.sources[source].size
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size != size:
                 raise MindlingError(f"{path} changed while it was being read. Put it back as it was, and run again.")
-            if start:
-                # Skip the end of a line that an earlier block owns, reading no further than this block.
-                file.seek(start - 1)
-                file.readline(block_bytes + 1)
-            lines = []
-            while (offset := file.tell()) < start + block_bytes and (content := file.readline(MAX_ROW_BYTES + 1)):
-                too_long = len(content) > MAX_ROW_BYTES
-                while too_long and content and not content.endswith(b"\n"):
-                    content = file.readline(CHUNK_BYTES)
-                lines.append(Line(source, offset, None if too_long else content))
-        if lines:
-            yield {"lines": tuple(lines)}
+            for _, start in places:
+                yield from _lines_of_block(file, source, start, blocks.block_bytes)
+
+
+def _lines_of_block(file: BinaryIO, source: int, start: int, size: int) -> Iterator[Line]:
+    file.seek(max(0, start - 1))
+    if start:
+        # Skip the end of a line that an earlier block owns, reading no further than this block.
+        file.readline(size + 1)
+    while (offset := file.tell()) < start + size and (content := file.readline(MAX_ROW_BYTES + 1)):
+        too_long = len(content) > MAX_ROW_BYTES
+        while too_long and content and not content.endswith(b"\n"):
+            content = file.readline(CHUNK_BYTES)
+        yield Line(source, offset, None if too_long else content)
