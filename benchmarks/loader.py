@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from dataclasses import dataclass
 from statistics import median
 
 import tyro
@@ -15,8 +16,13 @@ from mindling.train.data.reader import Reader
 LANES, ROUNDS = 4, 3
 
 
+@dataclass(frozen=True, kw_only=True)
+class Options(GroundOptions):
+    """Time the loader against the tokenizer that it calls."""
+
+
 def main() -> None:
-    ground = Ground.prepare(tyro.cli(GroundOptions, use_underscores=True))
+    ground = Ground.prepare(tyro.cli(Options, use_underscores=True))
     texts, reader = ground.texts(), Reader.open([str(ground.folder / "train.jsonl")], Documents(), DataOptions())
 
     def tokenizers_alone() -> int:

@@ -17,17 +17,12 @@ from benchmarks.tune_baseline import RACE_SHAPE
 
 EVALUATIONS = 5
 LONGER = 1.2
-SMALL_UPDATES = "--batch_size 2 --accumulation_steps 1"
 # The flags, and the first share of the text to try. A run that falls short is made again, longer.
 CONTESTANTS = {
     "fast recipe": ("--config fast", 0.22),
-    "fast recipe with AdamW": (
-        f"--config fast --optimizer adamw {SMALL_UPDATES} --learning_rate 2e-3 --embedding_lr_factor 10 --beta2 0.99",
-        0.38,
-    ),
-    "AdamW": (f"{SMALL_UPDATES} --learning_rate 2e-3 --beta2 0.999", 1.0),
-    "Adafactor": (f"{SMALL_UPDATES} --optimizer adafactor", 0.7),
-    "Lion": (f"{SMALL_UPDATES} --optimizer lion", 1.0),
+    "AdamW": ("--batch_size 1 --accumulation_steps 1", 0.72),
+    "Adafactor": ("--batch_size 2 --accumulation_steps 1 --optimizer adafactor", 0.72),
+    "Lion": ("--batch_size 2 --accumulation_steps 1 --optimizer lion --beta2 0.99", 1.0),
 }
 
 

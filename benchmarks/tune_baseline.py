@@ -17,7 +17,10 @@ RACE_SHAPE = PRESETS["26m"] if DEVICE.type == "cuda" else CPU_SHAPE
 class Options(GroundOptions):
     """Train the baseline once for each setting, and print its held-out loss."""
 
-    settings: tuple[tuple[float, int], ...] = ((1e-3, 4), (2e-3, 4), (2e-3, 8), (4e-3, 8), (2e-3, 16))
+    settings: tuple[tuple[float, int], ...] = (
+        *((2e-3, 16), (2e-3, 8), (1e-3, 8), (1e-3, 4), (5e-4, 4)),
+        *((1e-3, 2), (1e-3, 1), (5e-4, 1), (3e-4, 1)),
+    )
     """Pairs of a rate and the rows in an update."""
 
 

@@ -214,6 +214,31 @@ def test_the_fast_recipe_fits_its_updates_to_a_short_run_and_resumes(tmp_path, c
     assert column(tmp_path, "val_loss")[-1][1] < 0.6 * column(tmp_path, "val_loss")[0][1]
 
 
+@pytest.mark.parametrize(
+    ("options", "micro_batches", "beta2"),
+    [
+        ({}, 4, 0.95),
+        ({}, 32, 0.95),
+        ({"batch_size": 1}, 64, 0.95),
+        ({}, 2, 0.9747),
+        ({"batch_size": 1, "max_seq_len": 64}, 1, 0.999),
+        ({"batch_size": 1, "optimizer": "lion"}, 1, 0.95),
+        ({"batch_size": 1, "beta2": 0.0}, 1, 0.0),
+    ],
+)
+def test_small_adamw_updates_get_a_higher_beta2(options, micro_batches, beta2):
+    assert PretrainOptions(**options).beta2_for(micro_batches) == beta2
+
+
+def test_a_run_uses_the_beta2_that_it_records(tmp_path, command):
+    for name, options in {"default": {}, "same": {"beta2": 0.999}, "usual": {"beta2": 0.95}}.items():
+        mindling(*command(tmp_path / name, batch_size=1, max_steps=4, **options))
+    assert "beta2 = 0.999\n" in (tmp_path / "default" / "config.toml").read_text()
+    assert (
+        column(tmp_path / "same", "loss") == column(tmp_path / "default", "loss") != column(tmp_path / "usual", "loss")
+    )
+
+
 def test_a_held_out_file_inside_the_data_folder_is_not_trained_on(tmp_path, command, tokenizer):
     write_jsonl(tmp_path / "train.jsonl", [{"text": "the cat"}])
     val = write_jsonl(tmp_path / "val.jsonl", [{"text": "the dog"}])

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from mindling.model.gpt import GPT
-from mindling.train.options import TrainOptions
+from mindling.train.options import USUAL_BETA2, TrainOptions
 
 
 def build_optimizer(model: GPT, options: TrainOptions) -> Optimizer:
@@ -23,7 +23,7 @@ def build_optimizer(model: GPT, options: TrainOptions) -> Optimizer:
     groups[0] |= {"peak_lr": options.peak_rate, "block_matrices": True}
     groups[1] |= {"peak_lr": options.peak_rate * options.embedding_lr_factor, "block_matrices": False}
     groups = [group | {"lr": group["peak_lr"]} for group in groups if group["params"]]
-    betas = (options.beta1, options.beta2)
+    betas = (options.beta1, USUAL_BETA2 if options.beta2 is None else options.beta2)
     match options.optimizer:
         case "adamw":
             return torch.optim.AdamW(groups, betas=betas, eps=options.eps, fused=True)

@@ -12,6 +12,7 @@ from mindling.train.data.options import DataOptions
 
 # Each optimizer's usual rate, as a multiple of AdamW's.
 RATE_FACTORS = {"adamw": 1.0, "muon": 10.0, "lion": 0.3, "adafactor": 20.0}
+USUAL_BETA2, USUAL_UPDATE_POSITIONS = 0.95, 4 * 16 * 512
 RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "at least 1": (
         lambda value: value >= 1,
@@ -92,8 +93,8 @@ class TrainOptions(DataOptions):
     """For the blocks' matrices. Embeddings and norms have none."""
     beta1: float = 0.9
     """How slowly the mean gradient changes."""
-    beta2: float = 0.95
-    """How slowly the mean squared gradient changes; for Lion, the momentum."""
+    beta2: float | None = None
+    """How slowly the mean squared gradient changes; for Lion, the momentum. 0.95, or more for small AdamW updates."""
     eps: float = 1e-8
     """Keeps AdamW's division finite."""
     muon_momentum: float = 0.95
@@ -165,6 +166,13 @@ class TrainOptions(DataOptions):
             return self.learning_rate
         adapter = 10 if getattr(self, "lora_rank", 0) else 1
         return round(self.default_rate * RATE_FACTORS[self.optimizer] * adapter, 12)
+
+    def beta2_for(self, micro_batches: int) -> float:
+        """AdamW's mean should span as much text when updates are small, or it follows their noise."""
+        if self.beta2 is not None:
+            return self.beta2
+        share = min(1.0, micro_batches * self.batch_size * self.max_seq_len / USUAL_UPDATE_POSITIONS)
+        return min(0.999, round(math.pow(USUAL_BETA2, share), 4)) if self.optimizer == "adamw" else USUAL_BETA2
 
     @property
     def epoch_limit(self) -> float | None:

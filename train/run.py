@@ -141,6 +141,7 @@ def _assemble(
     saved_state = None if saved is None else checkpoint.read_state(saved)
     lanes, batch_size = _update_size(options, processes.num_processes, tokenizer, data, saved_state)
     options = replace(options, batch_size=batch_size, accumulation_steps=-(-lanes // processes.num_processes))
+    options = replace(options, beta2=options.beta2_for(lanes))
     identity = _identity(options, origin, tokenizer, data)
     if saved_state is not None:
         run_folder.refuse_changes(saved_state["identity"], identity, [source.name for source in data.reader.sources])
