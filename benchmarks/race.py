@@ -17,12 +17,13 @@ from benchmarks.tune_baseline import RACE_SHAPE
 
 EVALUATIONS = 5
 LONGER = 1.2
-# The flags, and the first share of the text to try. A run that falls short is made again, longer.
+# The flags, the first share of the text to try, and the steps between evaluations.
+# A run that falls short is made again, longer.
 CONTESTANTS = {
-    "fast recipe": ("--config fast", 0.22),
-    "AdamW": ("--batch_size 1 --accumulation_steps 1", 0.72),
-    "Adafactor": ("--batch_size 2 --accumulation_steps 1 --optimizer adafactor", 0.72),
-    "Lion": ("--batch_size 2 --accumulation_steps 1 --optimizer lion --beta2 0.99", 1.0),
+    "fast recipe": ("--config fast", 0.264, 50),
+    "AdamW": ("--batch_size 1 --accumulation_steps 1", 0.72, 250),
+    "Adafactor": ("--batch_size 2 --accumulation_steps 1 --optimizer adafactor", 0.72, 250),
+    "Lion": ("--batch_size 2 --accumulation_steps 1 --optimizer lion --beta2 0.99", 1.0, 250),
 }
 
 
@@ -64,12 +65,12 @@ def run_baseline(ground: Ground, recipe: Recipe) -> Result:
     return Result(str(recipe), tokens, curve)
 
 
-def run_ours(ground: Ground, flags: str, share: float, target: float) -> Result:
+def run_ours(ground: Ground, flags: str, share: float, eval_interval: int, target: float) -> Result:
     """A run anneals to its end, so each length is a run of its own. None gets more text than the baseline."""
     while True:
         words = [*ours.ground_flags(ground, RACE_SHAPE), *shlex.split(flags), "--epochs", share, "--log_interval", 50]
         rows, said = ours.pretrain(
-            ground.folder.with_name("race-run"), [*words, "--eval_interval", 250, "--save_interval", 10**6]
+            ground.folder.with_name("race-run"), [*words, "--eval_interval", eval_interval, "--save_interval", 10**6]
         )
         logged = {row["step"]: row for row in rows if "loss" in row}
         curve = [
