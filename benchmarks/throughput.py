@@ -46,6 +46,8 @@ class Options(GroundOptions):
     """Timed updates for each contestant."""
     ablation: bool = False
     """Instead of the rivals, time Mindling with one thing changed at a time."""
+    bfloat16: bool = ON_GPU
+    """Try bf16 in the ablation. Most CPUs emulate it, and then take minutes for an update."""
 
 
 def mindling(ground: Ground, options: Options, turn: Turn, fixed_padding: bool = False, **changes: Any) -> None:
@@ -188,7 +190,7 @@ def compare(options: Options) -> dict[str, Speed]:
             "no accumulation": {"accumulation_steps": 1},
             "not compiled" if ON_GPU else "compiled": {"compile": not ON_GPU},
             "gradient checkpointing": {"gradient_checkpointing": True},
-            "bfloat16": {"dtype": "bfloat16"},
+            **({"bfloat16": {"dtype": "bfloat16"}} if options.bfloat16 else {}),
             **({"float32": {"dtype": "float32"}} if ON_GPU else {}),
         }
         contestants |= {name: (mindling, change) for name, change in changes.items()}
