@@ -66,7 +66,8 @@ def test_links_resolve(page):
 
 
 @each_page
-def test_commands_parse(page):
+def test_commands_parse(page, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)  # The benchmarks are not installed.
     for words in commands(page):
         parse(words)
 
