@@ -3,9 +3,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from importlib.machinery import PathFinder
 
 import pytest
+from packaging.requirements import Requirement
 from support import ROOT
 
 from mindling.cli import COMMANDS
@@ -50,6 +52,14 @@ def test_an_install_holds_only_mindling_and_trains_outside_the_checkout(tmp_path
     result = run(*words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths})
     assert (tmp_path / "run/model/model.safetensors").exists()
     assert "transformers" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_the_accepted_versions_hold_the_tested_ones_and_no_tokenizers_without_trainers():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    accepted = {each.name: each.specifier for each in map(Requirement, declared)}
+    tested = dict(line.split("==") for line in (ROOT / "requirements.txt").read_text().splitlines() if "==" in line)
+    assert {name for name, version in tested.items() if version in accepted[name]} == accepted.keys()
+    assert "1.0.0" not in accepted["tokenizers"]
 
 
 def test_no_file_in_train_hides_a_module():
