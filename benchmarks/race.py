@@ -66,7 +66,7 @@ def run_baseline(ground: Ground, recipe: Recipe) -> Result:
 
 
 def run_ours(ground: Ground, flags: str, share: float, eval_interval: int, target: float) -> Result:
-    """A run anneals to its end, so each length is a run of its own. None gets more text than the baseline."""
+    """A run anneals to its end, so each length is a run of its own. None goes over the baseline's rows twice."""
     while True:
         words = [*ours.ground_flags(ground, RACE_SHAPE), *shlex.split(flags), "--epochs", share, "--log_interval", 50]
         rows, said = ours.pretrain(
