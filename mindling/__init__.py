@@ -2,11 +2,7 @@
 
 import sys
 
-from mindling.released import serve_released_names
-
 __version__ = "0.1.0"
-
-serve_released_names()
 
 if sys.platform == "win32":
     # Loaded after torch, pyarrow's libraries can end the process there without a word.

@@ -67,9 +67,8 @@ class Conversation:
             0,
             request.sampling.max_new_tokens,
         )
-        graphs = {"cuda_graphs": True} if self.cuda_graphs else {}
         try:
-            for token in generate(self.model, request.prompt, request.sampling, request.stop_ids, **graphs):
+            for token in generate(self.model, request.prompt, request.sampling, request.stop_ids, self.cuda_graphs):
                 self.reply_tokens += 1
                 added = reader.read([token])
                 answer["content"] = reader.whole.raw

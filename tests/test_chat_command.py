@@ -47,7 +47,7 @@ def prompts(monkeypatch, tokenizer):
     """The prompts that reach the model, which answers "dog". The word "interrupt" presses Ctrl-C during its reply."""
     seen = []
 
-    def generate(model, prompt, sampling, stop_ids):
+    def generate(model, prompt, sampling, stop_ids, cuda_graphs):
         assert len(prompt) + sampling.max_new_tokens <= CONTEXT
         seen.append(tokenizer.decode(prompt, show_special=True))
         yield from tokenizer.encode("dog")

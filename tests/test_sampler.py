@@ -16,7 +16,7 @@ from mindling.train.data.batching.lanes import LanePosition, Stream
 from mindling.train.data.batching.padding import group_by_length, padded_width
 from mindling.train.data.batching.pools import BatchMaker
 from mindling.train.data.files.blocks import Blocks
-from mindling.train.data.files.inputs import open_sources
+from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.held_out import split_off
 from mindling.train.data.rows.reader import Reader
@@ -32,7 +32,8 @@ class SmallPools(BatchMaker):
 
 def reader_of(paths, block_bytes=None):
     options = DataOptions()
-    return Reader(Blocks(open_sources(list(map(str, paths)), options), block_bytes), Documents(), options)
+    inputs = open_inputs(list(map(str, paths)), options, splits=False)
+    return Reader(Blocks(inputs.sources, block_bytes), Documents(), options, inputs)
 
 
 def updates_of(maker, lanes, processes=1, positions=None, epoch=0):

@@ -16,7 +16,7 @@ from updates import COUNT, GROUPS, MICRO_BATCHES, updater_for
 from mindling.errors import MindlingError
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
 from mindling.train.hardware.precision import choose_dtype
-from mindling.train.objectives import NextToken, Preference
+from mindling.train.objectives import Preference
 from mindling.train.objectives.cross_entropy import cross_entropy
 from mindling.train.objectives.totals import Totals
 from mindling.train.optim.build import build_optimizer
@@ -169,20 +169,6 @@ def test_lion_takes_the_steps_that_are_worked_out_by_hand():
         weight.grad = torch.tensor(gradient)
         lion.step()
         assert weight.tolist() == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("optimizer", ["muon", "lion"])
-def test_a_scaler_that_is_used_without_clipping_still_unscales(optimizer):
-    models = [tiny_model(), tiny_model()]
-    for model, scale in zip(models, (1.0, 1024.0), strict=True):
-        stepper, scaler = (
-            build_optimizer(model, PretrainOptions(optimizer=optimizer)),
-            torch.amp.GradScaler("cpu", scale),
-        )
-        scaler.scale(NextToken(model)(MICRO_BATCHES[1])[0]).backward()
-        scaler.step(stepper)
-        model.momentum = stepper.state[model.layers[0].mlp.up_proj.weight]["momentum"]
-    torch.testing.assert_close(*(model.momentum for model in models))
 
 
 @pytest.mark.parametrize(

@@ -100,21 +100,20 @@ class Recovery:
             self.forget_retries(0)
             raise give_up("no update could be kept", 0, "the run is over", self.precision.dtype)
 
-    def resume(self, checkpoint: Path, retries: Retries | None = None) -> None:
-        """Take up the state of a checkpoint whose weights are loaded already. `retries` replace the saved ones."""
+    def resume(self, checkpoint: Path) -> None:
+        """Take up the state of a checkpoint whose weights are loaded already."""
         rollback = self.checkpointer.restore_state(checkpoint)
         if rollback is not None:
             self.guard.retries = Retries(**rollback.retries)
             self.progress.now.seconds = max(self.progress.now.seconds, rollback.seconds)  # Spent time stays spent.
-        self.guard.retries = retries or self.guard.retries
         self.precision.fall_back(self.guard.retries.fallback)
         self.metrics.rewind(self.progress.step)
 
-    def roll_back(self, trouble: Trouble, spare_results: bool = True) -> None:
+    def roll_back(self, trouble: Trouble) -> None:
         step, retries, precision = self.progress.step + 1, self.guard.retries, self.precision
         fallback_before, saved = retries.fallback, self.checkpointer.whole_steps()
         # A run that has finished once never goes back behind that result.
-        finished = self.checkpointer.finished_step() if spare_results else 0
+        finished = self.checkpointer.finished_step()
         allowed = [each for each in saved if each >= finished]
         try:
             if why := self.checkpointer.updater.parallelism.why_no_rollback:

@@ -36,7 +36,7 @@ class Objective(nn.Module):
     spike_margin: float
     """A rise of the loss that is smaller than this is no blow-up, however low the loss was."""
     figures: tuple[str, ...]
-    """The names of the sums that `forward` returns. They follow from `declared`, or the other way round."""
+    """The names of the sums that `forward` returns. They follow from `declared`."""
     diagnoses: tuple[Diagnosis, ...] = ()
     why_no_fast_path: str | None = None
     """Compiled code and CUDA graphs need the work on a micro-batch to follow from its ids, targets and width alone."""
@@ -44,8 +44,6 @@ class Objective(nn.Module):
     def __init_subclass__(cls) -> None:
         if "declared" in vars(cls):
             cls.figures = tuple(figure.name for figure in cls.declared if not figure.derived)
-        elif "figures" in vars(cls):
-            cls.declared = tuple(map(figure_named, cls.figures))
 
     def __init__(self, model: GPT) -> None:
         super().__init__()

@@ -21,11 +21,8 @@ class BatchedOptimizer(Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                gradients = [weight.grad for weight in weights]
-                # Clipping has removed the loss scale already, unless a program steps without clipping.
-                if (loss_scale := getattr(self, "grad_scale", None)) is not None:
-                    torch._foreach_div_(gradients, loss_scale)
-                self.step_group(group, weights, gradients)
+                # Clipping has removed the loss scale already.
+                self.step_group(group, weights, [weight.grad for weight in weights])
 
     def step_group(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> None:
         raise NotImplementedError

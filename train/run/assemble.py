@@ -38,7 +38,7 @@ def assemble_loop(
     identity: dict[str, Any],
     held_out: list[Batch] | None,
     write_samples: Callable[[], list[Sample]],
-    probe_rows: list[Batch] | None = None,
+    probe_rows: list[Batch] | None,
 ) -> TrainingLoop:
     progress = RunProgress(options, state)
     # Where the evaluations end the run, the clock must not decide when they happen.

@@ -91,13 +91,6 @@ def open_inputs(
     return inputs
 
 
-def open_sources(patterns: Sequence[str], options: DataOptions) -> list[Source]:
-    """The files of every split, for a program that wants no more than the sources."""
-    inputs = open_inputs(patterns, options, splits=False)
-    inputs.name_skipped()
-    return inputs.sources
-
-
 def _as_one(patterns: Sequence[str], splits: bool) -> Listing:
     whole = Listing()
     for pattern in patterns:

@@ -155,10 +155,6 @@ class Opener:
         return Recognised(path, f"{kind}, {UNITS[unit]}", rows, is_plain_text=rows is None)
 
 
-def open_source(path: Path, options: DataOptions) -> Source:
-    return Opener(options).open(path)
-
-
 def reason_in(error: Exception, path: Path | str) -> str:
     """A refusal's message, without the name that it begins with."""
     return " ".join(str(error).removeprefix(f"{path} is ").replace(str(path), "it").split("\n")).rstrip(".")

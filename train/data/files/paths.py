@@ -2,7 +2,6 @@
 
 import glob
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePath
@@ -49,14 +48,6 @@ def list_files(pattern: str, splits: bool = True, legacy: bool = False) -> Listi
     listing.files, listing.validation = ([top / name for name in chosen[split]] for split in ("train", "validation"))
     listing.skipped |= {str(top / name): why for name, why in sorted((skipped | dict.fromkeys(empty, "empty")).items())}
     return listing
-
-
-def find_files(patterns: Sequence[str]) -> list[Path]:
-    """Each data file once, whatever its split."""
-    found = [file for pattern in patterns for file in list_files(pattern, splits=False).files]
-    if not found:
-        raise MindlingError("No data was given. Pass a file, a folder or a glob to --data_path.")
-    return list({file.resolve(): file for file in found}.values())
 
 
 def _choose(

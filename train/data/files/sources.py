@@ -96,9 +96,6 @@ class Source:
         if not unchanged:
             raise MindlingError(f"{self.name} changed while it was being read. Put it back as it was, and run again.")
 
-    def line_at(self, offset: int) -> int:
-        return self.place_of(offset)[1]
-
     def place_of(self, offset: int) -> tuple[str, int]:
         """The user's file, and the line in it, of the row at `offset`. Lines are counted only when a row is bad."""
         chunks, rest = divmod(offset, convert.CHUNK_BYTES)

@@ -28,11 +28,9 @@ PART_BYTES = 1 << 20
 
 
 class Reader:
-    def __init__(
-        self, blocks: Blocks, row_format: RowFormat[Any], options: DataOptions, inputs: Inputs | None = None
-    ) -> None:
+    def __init__(self, blocks: Blocks, row_format: RowFormat[Any], options: DataOptions, inputs: Inputs) -> None:
         self.blocks, self.options, self.sources = blocks, options, blocks.sources
-        self.inputs = inputs or Inputs(["the data"], list(self.sources))
+        self.inputs = inputs
         self.columns = replace(options.parsed_columns(), legacy=self.inputs.legacy)
         self.format = row_format
         self.by_columns: ByColumns[Any] | None = None
