@@ -1,9 +1,11 @@
 import gc
 import os
+from contextlib import closing
 
 import cards  # First, since it hides the GPUs before torch looks for them.
 import pytest
 import torch
+from card_server import Card
 from parrot import save_parrot
 from reading import Inspector
 from runs import SHAPE, SMALL, flags, leave_curves_blank
@@ -19,8 +21,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not cards.has_cuda():
-        pytest.skip("needs a CUDA card that torch can use")
+    if item.get_closest_marker("gpu") and (reason := cards.why_no_card()):
+        pytest.skip(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +32,12 @@ def isolated_environment(tmp_path_factory):
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
     os.environ.pop("WANDB_API_KEY", None)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def card():
+    with closing(Card(cards.environment_with_a_card())) as card:
+        yield card
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,7 @@ from mindling.cli import main
 from mindling.train.report import curves, metrics
 
 SMALL = {"max_seq_len": 48, "batch_size": 4, "accumulation_steps": 2, "log_interval": 1, "num_threads": 1}
+SMALL |= {"eval_interval": 100, "save_interval": 100}  # Or a run of ten steps would evaluate and save at each.
 SHAPE = {
     "hidden_size": 32,
     "num_hidden_layers": 1,
@@ -100,7 +101,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _child(args, plan, environment, log):
+def run_with_faults(args, plan, environment, log):
     os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -120,7 +121,9 @@ class Process:
         descriptor, self.log = tempfile.mkstemp()
         os.close(descriptor)
         environment = dict(os.environ) | (environment or {})
-        self.process = FORK.Process(target=_child, args=([str(arg) for arg in args], plan, environment, self.log))
+        self.process = FORK.Process(
+            target=run_with_faults, args=([str(arg) for arg in args], plan, environment, self.log)
+        )
         self.process.start()
 
     def send(self, signal_number):

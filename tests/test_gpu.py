@@ -1,71 +1,77 @@
-"""What only a real card can show. Each run is a process of its own, since the tests' process hides the cards."""
-
-import subprocess
-import sys
+"""Every stage through CUDA's branches: on the machine's card, or else on the simulated one."""
 
 import pytest
-from cards import environment_with_cards
-from runs import assert_same_run, column, events
-from support import ROOT
+from cards import environment_with_a_card, has_real_card
+from runs import assert_same_run, column, events, launch
+from support import mindling
+
+from mindling.train.options.settings import saved_settings
 
 pytestmark = pytest.mark.gpu
 
 
-def on_the_card(words, plan="{}"):
-    words = [sys.executable, ROOT / "tests" / "faults.py", plan, *map(str, words), "--device", "cuda"]
-    result = subprocess.run(words, env=environment_with_cards(), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout + result.stderr
+def learned(run):
+    return column(run, "val_loss")[-1][1] < column(run, "val_loss")[0][1]
 
 
-@pytest.mark.parametrize("compile", [None, True], ids=["graphs", "compiled graphs"])
+def test_the_launch_script_trains_in_fp16_on_the_card_that_it_finds(tmp_path, command):
+    said = launch(None, command(tmp_path, max_steps=6)[1:], env=environment_with_a_card())
+    assert saved_settings(tmp_path)["dtype"] == "float16" and "CPU, threads" not in said
+    assert column(tmp_path, "loss_scale") and learned(tmp_path)
+
+
 @pytest.mark.parametrize(
     "options",
     [{"optimizer": "muon"}, {"stage": "sft", "lora_rank": 2}, {"stage": "dpo"}],
     ids=["pretrain", "lora", "dpo"],
 )
-def test_graphs_give_the_plain_result(tmp_path, command, options, compile):
-    options = options | {"max_steps": 12, "save_interval": 4}
-    on_the_card(command(tmp_path / "plain", **options))
-    said = on_the_card(command(tmp_path / "fast", cuda_graphs=True, compile=compile, **options))
-    assert "Recorded CUDA graphs" in said
-    assert "Training without" not in said
-    assert_same_run(tmp_path / "fast", tmp_path / "plain", tolerance=0.03)
+def test_graphs_and_compiling_give_the_plain_result(tmp_path, command, card, options):
+    options = options | {"max_steps": 8, "save_interval": 4, "max_seq_len": 32}
+    card.run(command(tmp_path / "plain", **options))
+    for name, compile in (("graphs", None), ("compiled graphs", True)):
+        said = card.run(command(tmp_path / name, cuda_graphs=True, compile=compile, **options)).err
+        assert "Recorded CUDA graphs" in said and ("Compiled in" in said) == bool(compile)
+        assert "Training without" not in said
+        assert_same_run(tmp_path / name, tmp_path / "plain", tolerance=0.03)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon", "lion"])
-def test_an_overflow_and_a_rollback_work_under_graphs(tmp_path, command, optimizer):
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "lion", "adafactor"])
+def test_an_overflow_and_a_rollback_work_under_graphs(tmp_path, command, card, optimizer):
     words = command(tmp_path, cuda_graphs=True, optimizer=optimizer, loss_scale=256, max_steps=20, save_interval=4)
-    assert "Recorded CUDA graphs" in on_the_card(words, '{"overflow_at": [3], "nan_at": [11], "device": "cuda"}')
+    assert "Recorded CUDA graphs" in card.run(words, overflow_at=[3], nan_at=[11], device="cuda").err
     assert events(tmp_path) == ["overflow", "rollback"]
-    assert column(tmp_path, "val_loss")[-1][1] < column(tmp_path, "val_loss")[0][1]
+    assert learned(tmp_path)
 
 
-def test_generating_on_the_card_gives_the_text_of_the_cpu(base_model):
-    words = [
-        sys.executable,
-        "-m",
-        "mindling",
-        "generate",
-        "--model",
-        base_model,
-        "--temperature",
-        "0",
-        "--max_new_tokens",
-        "8",
-    ]
-    texts = [
-        subprocess.check_output([*words, "--device", name], env=environment_with_cards()) for name in ("cuda", "cpu")
-    ]
-    assert texts[0] == texts[1]
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "adafactor"])
+def test_a_killed_run_resumes_on_the_card(tmp_path, command, card, optimizer):
+    options = {"optimizer": optimizer, "max_steps": 8, "save_interval": 3, "loss_scale": 256, "resume": True}
+    card.run(command(tmp_path / "whole", **options))
+    card.run(command(tmp_path / "killed", **options), code=-9, kill_at=5)
+    card.run(command(tmp_path / "killed", **options))
+    assert events(tmp_path / "killed") == ["resume"]
+    # A real card adds numbers up in no fixed order.
+    assert_same_run(tmp_path / "killed", tmp_path / "whole", tolerance=0.01 if has_real_card() else 0)
 
 
-def test_experts_distillation_and_grpo_train_in_fp16(tmp_path, command):
-    on_the_card(command(tmp_path / "experts", num_experts=4, max_steps=20))
-    _, *words = command(tmp_path / "student", max_steps=20, teacher=tmp_path / "experts")
-    on_the_card(["distill", *words])
-    _, *words = command(tmp_path / "policy", "sft", model=tmp_path / "experts", max_steps=4, max_new_tokens=8)
-    on_the_card(["grpo", *words, "--reward", "length", "repetition", "--kl_beta", 0.1])
-    for run in ("experts", "student"):
-        assert column(tmp_path / run, "val_loss")[-1][1] < column(tmp_path / run, "val_loss")[0][1]
+def generated(*words):
+    result = mindling("generate", "--prompt", "the cat sees", "--temperature", 0, "--max_new_tokens", 8, *words)
+    return result.out, result.err
+
+
+@pytest.mark.parametrize("graphs", [[], ["--cuda_graphs"]], ids=["plain", "graphs"])
+def test_generating_on_the_card_gives_the_text_of_the_cpu(parrot, card, graphs):
+    text, notes = card.call(generated, "--model", parrot, "--device", "cuda", *graphs)
+    assert len(text) > len("the cat sees\n") and text == generated("--model", parrot)[0]
+    assert "without CUDA graphs" not in notes
+
+
+def test_sft_experts_distillation_and_grpo_train_in_fp16(tmp_path, command, card):
+    card.run(command(tmp_path / "experts", num_experts=4, max_steps=12))
+    card.run(command(tmp_path / "chat", "sft", model=tmp_path / "experts", max_steps=6, learning_rate=1e-3))
+    _, *words = command(tmp_path / "student", max_steps=12, teacher=tmp_path / "experts")
+    card.run(["distill", *words])
+    _, *words = command(tmp_path / "policy", "sft", model=tmp_path / "chat", max_steps=4, max_new_tokens=8)
+    card.run(["grpo", *words, "--reward", "length", "repetition", "--kl_beta", 0.1])
+    assert all(learned(tmp_path / run) for run in ("experts", "chat", "student"))
     assert "rollback" not in events(tmp_path / "policy") and len(column(tmp_path / "policy", "reward")) == 4

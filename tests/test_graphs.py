@@ -1,7 +1,5 @@
 """The fast path's graphs, with `recorder.py` standing in for CUDA. `test_gpu.py` has the same on a card."""
 
-from dataclasses import replace
-
 import faults
 import numpy as np
 import pytest
@@ -9,17 +7,14 @@ import torch
 from recorder import READS, CpuRecorder, NoReads, Tape
 from runs import Process, assert_same_run, events, run_ranks
 from support import mindling, tiny_model
-from updates import MICRO_BATCHES, example, updater_for
+from updates import example
 
-from mindling.model.config import PRESETS
-from mindling.model.gpt import GPT
 from mindling.model.lora import add_lora
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import group_examples
 from mindling.train.hardware import graphs
 from mindling.train.hardware.fixed_shapes import FixedBatches, Shapes
 from mindling.train.objectives import NextToken, Preference, next_token
-from mindling.train.options import PretrainOptions
 
 RECORDED = "Recorded CUDA graphs"
 
@@ -174,24 +169,3 @@ def test_every_micro_batch_fits_the_shape_of_its_width(batch_size, max_seq_len, 
         if piece.ids.shape[1] in shapes.widths or pytest.fail("an unforeseen width")
     ]
     assert min(spare) == 0
-
-
-@pytest.mark.parametrize("optimizer", ["adamw", "muon", "lion"])
-def test_an_update_issues_few_operations_and_waits_only_at_its_end(monkeypatch, optimizer):
-    """The model has the layers and the proportions of `26m`, which decide the count, at a sixteenth of its width."""
-    monkeypatch.setattr(graphs, "Recorder", CpuRecorder)
-    torch.manual_seed(0)
-    model = GPT(replace(PRESETS["26m"], hidden_size=32, intermediate_size=88, vocab_size=300))
-    with updater_for(model, optimizer_name=optimizer, dtype="float16", loss_scale=64) as (updater, _):
-        updater.runner.speed_up(
-            MICRO_BATCHES[1], PretrainOptions(batch_size=3, max_seq_len=64), compile=False, cuda_graphs=True
-        )
-        updater.update(MICRO_BATCHES, 200)
-        CpuRecorder.replayed = 0
-        with Tape() as tape:
-            updater.update(MICRO_BATCHES, 200)
-    names = [name for name in tape.names if not name.startswith("_record_function")]
-    print(f"{optimizer}: {len(names) + CpuRecorder.replayed} operations")
-    assert CpuRecorder.replayed == len(MICRO_BATCHES) == 4
-    assert len(names) + CpuRecorder.replayed < 150
-    assert not READS & set(names[: names.index("_foreach_zero_")])

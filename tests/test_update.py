@@ -161,6 +161,22 @@ def test_muon_agrees_with_torch():
     assert torch.equal(orthogonalise(torch.zeros(1, 4, 3)), torch.zeros(1, 4, 3))
 
 
+def test_adafactor_agrees_with_torch_and_goes_on_from_its_state():
+    model = tiny_model()
+    ours, other = build_optimizer(model, PretrainOptions(optimizer="adafactor")), copy.deepcopy(model)
+    twins = dict(zip(model.parameters(), other.parameters(), strict=True))
+    groups = [{**group, "params": [twins[weight] for weight in group["params"]]} for group in ours.param_groups]
+    theirs = torch.optim.Adafactor(groups)
+    for step in range(6):
+        for weight, twin in twins.items():
+            weight.grad = torch.randn_like(weight) * 10.0 ** (step % 3 - 4)
+            twin.grad = weight.grad.clone()
+        ours.step(), theirs.step()
+        torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=1e-6, rtol=0)
+        if step == 2:  # As when a stored run is resumed.
+            ours.load_state_dict(ours.state_dict() | {"state": copy.deepcopy(theirs.state_dict()["state"])})
+
+
 def test_lion_takes_the_steps_that_are_worked_out_by_hand():
     weight = torch.nn.Parameter(torch.tensor([1.0, 1.0, -2.0]))
     lion = Lion([weight], {"lr": 0.1, "betas": (0.9, 0.5), "weight_decay": 0.5})

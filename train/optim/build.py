@@ -6,6 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from mindling.model.gpt import GPT
+from mindling.train.optim.adafactor import Adafactor
 from mindling.train.optim.lion import Lion
 from mindling.train.optim.muon import Muon
 from mindling.train.options.groups import OptimizerOptions
@@ -44,4 +45,4 @@ def _optimizer(groups: list[dict[str, Any]], options: OptimizerOptions) -> Optim
         case "lion":
             return Lion(groups, {"betas": betas, "foreach": True})
         case "adafactor":
-            return torch.optim.Adafactor(groups)
+            return Adafactor(groups, {"foreach": True})

@@ -80,11 +80,18 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)  # Now none is above 1.
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
+    x = x.to(_fastest_dtype(x.device))
     for _ in range(5):
         # Each singular value s becomes 3.4445 s - 4.7750 s^3 + 2.0315 s^5. These are Keller Jordan's coefficients,
         # which lift small values quickly and keep large ones near 1.
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x.type_as(matrices)
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """The steps correct their own rounding, and no number in them is large, so either half precision will do."""
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores else torch.float32
