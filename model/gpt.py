@@ -117,7 +117,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_size)  # (rows, positions, heads, head size)
-        queries, keys, values = self.q_proj(x).view(heads), self.k_proj(x).view(heads), self.v_proj(x).view(heads)
+        queries, keys, values = (each.view(heads) for each in project(x, self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)  # Keeps their products from growing.
         queries, keys = rotate(queries, cos, sin), rotate(keys, cos, sin)
@@ -141,7 +141,8 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(config.intermediate_size, config.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        output: Tensor = self.down_proj(F.silu(gate) * up)
         return output
 
 
@@ -166,17 +167,27 @@ class Linear(nn.Linear):
         return F.linear(x, self.weight, self.bias)  # x @ weight.T: (..., inputs) to (..., outputs).
 
 
+def project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+    """Each layer's output for the same x."""
+    are_plain = all(isinstance(layer, Linear) and layer.bias is None for layer in layers)
+    if are_plain and x.is_cuda and torch.compiler.is_compiling():
+        # One wide product costs a GPU less than several narrow ones, and the compiler joins the weights for free.
+        joined = F.linear(x, torch.cat([layer.weight for layer in layers]))
+        return joined.split([layer.out_features for layer in layers], dim=-1)
+    return [layer(x) for layer in layers]
+
+
 def rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and signed sines (positions, 1, head size). Not buffers, which `.half()` would round.
 
     Rotary positions turn each pair of numbers in a head by an angle that grows with the position: some pairs quickly,
     others slowly. The product of a turned query and a turned key then depends on how far apart they are.
     """
-    exponents = torch.arange(0, config.head_size, 2, device=positions.device).float() / config.head_size
-    frequencies = 1.0 / config.rope_theta**exponents
+    exponents = torch.arange(0, config.head_size, 2, device=positions.device, dtype=torch.float32) / config.head_size
+    frequencies = (config.rope_theta**exponents).reciprocal()
     if scaling := config.rope_scaling:
         frequencies = frequencies * slowdown(config, frequencies)
-    angles = positions.float()[..., None, None] * frequencies
+    angles = positions[..., None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     if scaling:
         cos, sin = cos * scaling.attention_factor, sin * scaling.attention_factor
