@@ -21,7 +21,7 @@ from mindling.train.data.rows.vocabulary import train_tokenizer
 from mindling.train.hardware.cpu import cores_per_process
 from mindling.train.objectives import NextToken
 from mindling.train.options.data import DataOptions
-from mindling.train.report.evaluation import measure
+from mindling.train.report.held_out import measure
 
 SEQUENCE = 512
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -35,6 +35,8 @@ class CorpusOptions:
     """For the prepared text, the runs and the results. Use a new one for other data."""
     tokens: int = 2_000_000
     """How much text the baseline trains on."""
+    vocab_size: int = 6400
+    """Of the tokenizer that is trained on the text."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,11 @@ class Corpus:
 
     @classmethod
     def prepare(cls, options: CorpusOptions) -> Self:
-        folder = options.work_dir / f"text-{options.tokens}"
+        folder = options.work_dir / f"text-{options.tokens}-{options.vocab_size}"
         if not (folder / "train.jsonl").exists():
             reader = Reader.open(options.data_path, Documents(), DataOptions())
             held_out = split_off(reader, 0.02)
-            tokenizer = train_tokenizer(reader, 6400, held_out)
+            tokenizer = train_tokenizer(reader, options.vocab_size, held_out)
             tokenizer.save(folder)
             _write(folder / "held_out.jsonl", [" ".join(record) for record in held_out.values()])
             rows = [" ".join(r) for r in reader.sample(6 * options.tokens) if reader.content_hash(r) not in held_out]

@@ -47,7 +47,7 @@ def lines(options: Options) -> dict[str, Callable[[], Finding]]:
         "resume": checks.resume,
         "operations in an update": figures.operations,
         **{f"speed, {name}": partial(figures.whole_run, name) for name in VARIANTS},
-        "speed against the Trainer": figures.against_the_trainer,
+        "speed against the Trainer and nanoGPT": figures.against_rivals,
         "race, baseline as shipped": partial(figures.race, tuned=False),
         "race, baseline tuned": partial(figures.race, tuned=True),
     }

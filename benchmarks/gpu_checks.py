@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ VARIANTS = {
     "compiled": ["--compile"],
     "graphs": ["--no_compile", "--cuda_graphs"],
     "compiled graphs": ["--compile", "--cuda_graphs"],
+    "fp16 accumulation": ["--compile", "--cuda_graphs"],
 }
+# A GeForce card multiplies faster if it also adds in fp16. No flag offers that until its loss has been seen on a card.
+SETUPS = {"fp16 accumulation": "torch.backends.cuda.matmul.allow_fp16_accumulation = True"}
 # What was found, and whether it passed. A figure, or a check that could not run, has None.
 Finding = tuple[str, bool | None]
 Rows = list[dict[str, Any]]
@@ -60,7 +64,7 @@ class Checks:
         return ", ".join(sorted(names)), bool(names) and not any("math" in name or "cudnn" in name for name in names)
 
     def fast_path(self, variant: str) -> Finding:
-        rows, said = ours.pretrain(self.corpus.folder / "check-run", [*self.flags, *VARIANTS[variant]])
+        rows, said = run_variant(self.corpus.folder / "check-run", self.flags, variant)
         if refusals := fast_path_refusals(said):
             return refusals, False if ON_GPU else None
         gap = self._gap(rows)
@@ -71,7 +75,8 @@ class Checks:
             return "needs a GPU", None
         # A real shortage: torch's allocator is allowed 60% of what the run took when it had room.
         allowed = 0.6 * last(self.plain(), "memory_gb") * 2**30 / torch.cuda.get_device_properties(0).total_memory
-        rows, said = ours.pretrain(self.corpus.folder / "check-run", [*self.flags, *VARIANTS[variant]], allowed)
+        limit = f"torch.cuda.set_per_process_memory_fraction({allowed})"
+        rows, said = ours.pretrain(self.corpus.folder / "check-run", [*self.flags, *VARIANTS[variant]], limit)
         incidents, gap = [row["detail"] for row in rows if row.get("event") == "out_of_memory"], self._gap(rows)
         found = (
             f"{'; '.join(incidents) or 'no shortage'}; held-out loss differs by {gap:.4f} {fast_path_refusals(said)}"
@@ -94,6 +99,10 @@ class Checks:
 
     def _gap(self, rows: Rows) -> float:
         return abs(last(rows, "val_loss") - last(self.plain(), "val_loss"))
+
+
+def run_variant(folder: Path, flags: list[object], variant: str) -> tuple[Rows, str]:
+    return ours.pretrain(folder, [*flags, *VARIANTS[variant]], SETUPS.get(variant, ""))
 
 
 def fast_path_refusals(said: str) -> str:

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import ours, throughput
+from benchmarks import ours, throughput, turns
 from benchmarks.baseline import Baseline, Recipe
 from benchmarks.corpus import Corpus, CorpusOptions, wait_for_device
-from benchmarks.gpu_checks import ON_GPU, PRESET, VARIANTS, Finding, fast_path_refusals, last
+from benchmarks.gpu_checks import ON_GPU, PRESET, VARIANTS, Finding, fast_path_refusals, last, run_variant
 from mindling.model.config import PRESETS
 from mindling.train.options import PretrainOptions
 
@@ -41,7 +41,7 @@ class Figures:
 
     def operations(self) -> Finding:
         if not ON_GPU:
-            return "needs a GPU; tests/test_graphs.py counts them without one", None
+            return "needs a GPU; tests/test_simulated_card.py counts launches without one", None
         settings = PretrainOptions(
             preset="26m", accumulation_steps=4, dtype="float16", optimizer="muon", cuda_graphs=True
         )
@@ -56,7 +56,7 @@ class Figures:
         size = ["--batch_size", 16 if ON_GPU else 2, "--accumulation_steps", 4 if ON_GPU else 1]
         length = ["--epochs", self.race_tokens / self.options.tokens]
         started = time.perf_counter()
-        rows, said = ours.pretrain(self.corpus.folder / "speed-run", [*self.flags, *size, *length, *VARIANTS[variant]])
+        rows, said = run_variant(self.corpus.folder / "speed-run", [*self.flags, *size, *length], variant)
         seconds, tokens, training = time.perf_counter() - started, last(rows, "tokens"), last(rows, "train_seconds")
         theirs = self.race_tokens / self._baseline(SHIPPED)[0]
         waiting = fmean(row["data_wait_fraction"] for row in rows if "data_wait_fraction" in row)
@@ -74,17 +74,20 @@ class Figures:
             return refusals, False if ON_GPU else None
         return "; ".join(found), None
 
-    def against_the_trainer(self) -> Finding:
+    def against_rivals(self) -> Finding:
         options = throughput.Options(data_path=(), work_dir=self.options.work_dir, tokens=self.options.tokens)
         if not ON_GPU:
             options = replace(options, batch_size=1, accumulation_steps=1, rounds=2)
-        contestants: dict[str, tuple[Callable[..., None], dict[str, Any]]] = {
-            "compiled": (throughput.mindling, {}),
-            "with graphs": (throughput.mindling, {"cuda_graphs": True}),
-            "Trainer": (throughput.trainer, {}),
+        contestants = {
+            "compiled": throughput.entered(throughput.mindling, options),
+            "with graphs": throughput.entered(throughput.mindling, options, cuda_graphs=True),
+            "Trainer": throughput.entered(throughput.trainer, options),
+            "nanoGPT": throughput.entered(throughput.nanogpt, options),
         }
-        *speeds, theirs = (speed.tokens_per_s for speed in throughput.take_turns(contestants, options).values())
-        return f"{speeds[0] / theirs:.2f}x compiled, {speeds[1] / theirs:.2f}x with graphs too (target: 1.5x)", None
+        with turns.started(contestants) as pipes:
+            compiled, graphs, *theirs = (each.tokens_per_s for each in turns.take_turns(pipes, options.rounds).values())
+        found = [f"{compiled / speed:.2f}x compiled, {graphs / speed:.2f}x with graphs too" for speed in theirs]
+        return f"the Trainer: {found[0]} (target: 1.5x); nanoGPT's way: {found[1]}", None
 
     def race(self, tuned: bool) -> Finding:
         recipe = min(TUNINGS, key=lambda each: self._baseline(each)[1]) if tuned else SHIPPED

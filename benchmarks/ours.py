@@ -34,13 +34,12 @@ def pretrain_command(folder: Path, flags: Sequence[object]) -> list[str]:
     return [sys.executable, "-m", "mindling", "pretrain", "--out_dir", str(folder), *map(str, flags)]
 
 
-def pretrain(folder: Path, flags: Sequence[object], memory_share: float = 0) -> tuple[list[dict[str, Any]], str]:
-    """Run afresh, and return the metrics and what was said."""
+def pretrain(folder: Path, flags: Sequence[object], setup: str = "") -> tuple[list[dict[str, Any]], str]:
+    """Run afresh, and return the metrics and what was said. `setup` is Python that runs first, with torch."""
     shutil.rmtree(folder, ignore_errors=True)
     words = pretrain_command(folder, flags)
-    if memory_share:
-        limit = f"import torch; torch.cuda.set_per_process_memory_fraction({memory_share})"
-        words[1:3] = ["-c", f"{limit}; from mindling.cli import main; main()"]
+    if setup:
+        words[1:3] = ["-c", f"from mindling.cli import main; import torch; {setup}; main()"]
     result = subprocess.run(words, capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(result.stderr)

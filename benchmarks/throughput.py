@@ -1,44 +1,39 @@
-"""Real target tokens a second, over whole updates, loading included.
+"""Real target tokens a second, over whole updates, loading included."""
 
-Each contestant lives in a process of its own, so that its memory and its allocator settings are its own. They take
-turns, an update each, so that a noisy machine slows all alike.
-"""
-
-import multiprocessing
-import resource
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
-from multiprocessing.connection import Connection
-from statistics import quantiles
-from typing import Any
+from functools import partial
+from itertools import chain, cycle, islice
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 import tyro
 
 from benchmarks import ours
-from benchmarks.corpus import DEVICE, SEQUENCE, Corpus, CorpusOptions, hardware, print_table, wait_for_device
-from mindling.model.config import PRESETS
+from benchmarks.corpus import DEVICE, SEQUENCE, Corpus, CorpusOptions, hardware, print_table
+from benchmarks.turns import SPINNING, Contestant, Speed, Turn, started, take_turns
+from mindling.model.config import ModelConfig
+from mindling.model.gpt import GPT
 from mindling.train.data.batching.batches import Batch
 from mindling.train.hardware.cpu import has_native_bf16
 from mindling.train.hardware.precision import choose_dtype
 from mindling.train.options import PretrainOptions
 
 ON_GPU = DEVICE.type == "cuda"
-SHAPE = PRESETS["26m"]
-# Six operations for each weight and token, and causal attention over a typical 256 positions.
-FLOPS_PER_TOKEN = 6 * 25_829_888 + 6 * SHAPE.num_hidden_layers * SHAPE.hidden_size * 256
-
-# Called with the tokens of the update just made; it returns when it is this contestant's turn again.
-Turn = Callable[[int], None]
+MODELS: dict[str, dict[str, Any]] = {
+    "26m": {"preset": "26m"},
+    "small": {"preset": "tiny", "num_hidden_layers": 4, "optimizer": "muon"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(CorpusOptions):
-    """Time the 26m model against the fixed-padding baseline and the transformers Trainer."""
+    """Time Mindling against the fixed-padding baseline, the transformers Trainer and nanoGPT's way of training."""
 
+    model: Literal["26m", "small"] = "26m"
+    """small has 4 layers of width 128, and Mindling trains it with Muon."""
     batch_size: int = 16 if ON_GPU else 4
     """Rows of 512 positions in a micro-batch."""
     accumulation_steps: int = 4 if ON_GPU else 2
@@ -50,16 +45,20 @@ class Options(CorpusOptions):
     bfloat16: bool = ON_GPU
     """Try bf16 in the ablation. A CPU that emulates it takes minutes for an update."""
 
+    @property
+    def settings(self) -> PretrainOptions:
+        """What a long run gets."""
+        sizes = {"batch_size": self.batch_size, "accumulation_steps": self.accumulation_steps}
+        options = PretrainOptions(**MODELS[self.model] | sizes, vocab_size=self.vocab_size, compile=True)
+        return replace(options, dtype=choose_dtype("auto", DEVICE, options.shape().hidden_size))  # type: ignore[arg-type]
+
+    @property
+    def shape(self) -> ModelConfig:
+        return self.settings.shape()
+
 
 def mindling(corpus: Corpus, options: Options, turn: Turn, fixed_padding: bool = False, **changes: Any) -> None:
-    settings = PretrainOptions(
-        preset="26m",
-        batch_size=options.batch_size,
-        accumulation_steps=options.accumulation_steps,
-        dtype=choose_dtype("auto", DEVICE, SHAPE.hidden_size),  # type: ignore[arg-type]
-        compile=ON_GPU,
-    )
-    with ours.training_parts(corpus, replace(settings, **changes)) as (updater, source):
+    with ours.training_parts(corpus, replace(options.settings, **changes)) as (updater, source):
         ungrouped = _ungrouped(corpus, options) if fixed_padding else None
         while True:
             micro_batches = (
@@ -81,7 +80,7 @@ def _ungrouped(corpus: Corpus, options: Options) -> Iterator[Batch]:
 def baseline(corpus: Corpus, options: Options, turn: Turn) -> None:
     from benchmarks.baseline import Baseline, Recipe
 
-    contestant = Baseline(SHAPE, Recipe(rows=options.batch_size, accumulation=options.accumulation_steps))
+    contestant = Baseline(options.shape, Recipe(rows=options.batch_size, accumulation=options.accumulation_steps))
     for micro_batches in cycle(contestant.batches(corpus.cut_rows())):
         turn(contestant.update(micro_batches, 0.0))
 
@@ -121,85 +120,78 @@ def trainer(corpus: Corpus, options: Options, turn: Turn) -> None:
         disable_tqdm=True,
     )
     rows = datasets.Dataset.from_dict({"input_ids": corpus.cut_rows()})
-    TakingTurns(llama(SHAPE), arguments, data_collator=collate, train_dataset=rows).train()
+    TakingTurns(llama(options.shape), arguments, data_collator=collate, train_dataset=rows).train()
+
+
+def nanogpt(corpus: Corpus, options: Options, turn: Turn) -> None:
+    """Random windows of packed text, the whole model compiled, and fused AdamW, in the precision that Mindling gets."""
+    from benchmarks.baseline import llama
+
+    text = torch.tensor([*chain.from_iterable([*ids, 2] for ids in corpus.tokenizer.encode_batch(corpus.texts()))])
+    windows, model = text.unfold(0, SEQUENCE + 1, 1), llama(options.shape)
+    dtype = getattr(torch, options.settings.dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
+
+    @torch.compile
+    def loss_of(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
+
+    while True:
+        for _ in range(options.accumulation_steps):
+            rows = windows[torch.randint(len(windows), (options.batch_size,))]
+            rows = (rows.pin_memory() if ON_GPU else rows).to(DEVICE, non_blocking=True)
+            with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
+                loss = loss_of(rows[:, :-1], rows[:, 1:])
+            scaler.scale(loss / options.accumulation_steps).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        turn(options.accumulation_steps * options.batch_size * SEQUENCE)
 
 
 def matrix_products(corpus: Corpus, options: Options, turn: Turn) -> None:
     """The machine's limit: nothing but the model's largest product, counted as the tokens that it would train."""
-    dtype, rows = getattr(torch, choose_dtype("auto", DEVICE, SHAPE.hidden_size)), options.batch_size * SEQUENCE
-    sizes = (rows, SHAPE.hidden_size), (SHAPE.hidden_size, SHAPE.intermediate_size), (rows, SHAPE.intermediate_size)
+    shape, dtype, rows = options.shape, getattr(torch, options.settings.dtype), options.batch_size * SEQUENCE
+    # Six operations for each weight and token, and causal attention over a typical 256 positions.
+    weights = sum(weight.numel() for weight in GPT(shape).parameters())
+    operations_per_token = 6 * (weights + shape.num_hidden_layers * shape.hidden_size * 256)
+    sizes = (rows, shape.hidden_size), (shape.hidden_size, shape.intermediate_size), (rows, shape.intermediate_size)
     left, right, out = (torch.randn(size, device=DEVICE, dtype=dtype) for size in sizes)
     repeats = 500 if ON_GPU else 30
     while True:
         for _ in range(repeats):
             torch.mm(left, right, out=out)
-        turn(repeats * 2 * rows * right.numel() // FLOPS_PER_TOKEN)
+        turn(repeats * 2 * rows * right.numel() // operations_per_token)
 
 
-def _serve(pipe: Connection, contestant: Callable[..., None], changes: dict[str, Any], options: Options) -> None:
-    started = time.perf_counter()
-
-    def turn(tokens: int) -> None:
-        nonlocal started
-        wait_for_device()
-        peak = (
-            torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        )
-        pipe.send((tokens, time.perf_counter() - started, peak / 2**30))
-        pipe.recv()
-        started = time.perf_counter()
-
-    contestant(Corpus.prepare(options), options, turn, **changes)
-
-
-@dataclass(frozen=True)
-class Speed:
-    tokens_per_s: float
-    quartiles: list[float]
-    memory_gb: float
-
-
-def take_turns(
-    contestants: dict[str, tuple[Callable[..., None], dict[str, Any]]], options: Options
-) -> dict[str, Speed]:
-    Corpus.prepare(options)
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    for name, (contestant, changes) in contestants.items():
-        pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(theirs, contestant, changes, options), daemon=True))
-        processes[-1].start()
-        theirs.close()
-        pipes[name].recv()  # Start-up, compiling and the first update are not timed.
-    turns: dict[str, list[tuple[int, float, float]]] = {name: [] for name in pipes}
-    for _ in range(options.rounds + 1):
-        for name, pipe in pipes.items():
-            pipe.send(None)
-            turns[name].append(pipe.recv())
-    for process in processes:
-        process.kill()
-    speeds = {}
-    for name, (_, *timed) in turns.items():
-        tokens, seconds, peaks = zip(*timed, strict=True)
-        speeds[name] = Speed(sum(tokens) / sum(seconds), quantiles([n / s for n, s, _ in timed]), peaks[-1])
-    return speeds
+def entered(train: Callable[..., None], options: Options, **changes: Any) -> Contestant:
+    return Contestant(
+        partial(train, Corpus.prepare(options), options, **changes), {} if train is mindling else SPINNING
+    )
 
 
 def compare(options: Options) -> dict[str, Speed]:
-    contestants: dict[str, tuple[Callable[..., None], dict[str, Any]]] = {"Mindling": (mindling, {})}
+    contestants = {"Mindling": entered(mindling, options)}
     if options.ablation:
         changes: dict[str, dict[str, Any]] = {
+            "not compiled": {"compile": False},
             "fixed padding, no grouping": {"fixed_padding": True, "compile": False},
             "no accumulation": {"accumulation_steps": 1},
-            "not compiled" if ON_GPU else "compiled": {"compile": not ON_GPU},
             "gradient checkpointing": {"gradient_checkpointing": True},
             **({"bfloat16": {"dtype": "bfloat16"}} if options.bfloat16 else {}),
             **({"float32": {"dtype": "float32"}} if ON_GPU or has_native_bf16() else {}),
             **({"CUDA graphs": {"cuda_graphs": True}} if ON_GPU else {}),
         }
-        contestants |= {name: (mindling, change) for name, change in changes.items()}
+        contestants |= {name: entered(mindling, options, **change) for name, change in changes.items()}
     else:
-        contestants |= {"fixed-padding baseline": (baseline, {}), "transformers Trainer": (trainer, {})}
-    speeds = take_turns(contestants | {"matrix products alone": (matrix_products, {})}, options)
+        contestants["Mindling, not compiled"] = entered(mindling, options, compile=False)
+        rivals = {"fixed-padding baseline": baseline, "transformers Trainer": trainer, "nanoGPT's way": nanogpt}
+        contestants |= {name: entered(train, options) for name, train in rivals.items()}
+    with started(contestants | {"matrix products alone": entered(matrix_products, options)}) as pipes:
+        speeds = take_turns(pipes, options.rounds)
     ours_rate, limit = speeds["Mindling"].tokens_per_s, speeds["matrix products alone"].tokens_per_s
     rows = [
         [
