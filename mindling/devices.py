@@ -49,6 +49,11 @@ def usable_device() -> tuple[str, str | None]:
     return "cpu" if problem else found, problem
 
 
+def caches_every_shape(device: "torch.device") -> bool:
+    """Apple's GPU builds a program for each new shape of a tensor and never frees it, so shapes have to recur."""
+    return device.type == "mps"
+
+
 def device_label(device: "torch.device") -> str:
     import torch
 

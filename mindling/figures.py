@@ -6,6 +6,8 @@ from typing import Any
 
 HELD_OUT = "val_"
 """Goes before a figure's name when it is measured on held-out data."""
+SAMPLED_SHARE = "val_share"
+"""Marks a row of metrics.jsonl that only fills the curve. It is the share of the held-out rows that was measured."""
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,8 @@ def test_a_missing_device_is_refused(base_model, text_file, name):
     [
         (True, 2.7, 512, "bfloat16"),
         (True, 1.0, 512, "float32"),
-        (True, 2.7, 128, "float32"),
+        (True, 2.7, 128, "bfloat16"),
+        (True, 2.7, 64, "float32"),
         (False, 2.7, 512, "float32"),
     ],
 )

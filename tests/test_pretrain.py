@@ -30,7 +30,8 @@ from mindling.train.progress import run_progress
 def launched(tmp_path_factory, command):
     run = tmp_path_factory.mktemp("launched") / "run"
     options = {"tokenizer": None, "vocab_size": 350, "num_threads": None, "learning_rate": 0.01, "val_fraction": 0.1}
-    return run, launch(None, command(run, epochs=1, eval_interval=20, **options)[1:])
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    return run, launch(None, command(run, epochs=1, eval_interval=20, **options)[1:], env=environment)
 
 
 def test_one_command_gives_a_model_that_has_learned(launched):

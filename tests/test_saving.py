@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from runs import assert_same_run, column, run_ranks, saved_steps
+from runs import Process, assert_same_run, column, plotted, rows, run_ranks, saved_steps
 from safetensors.torch import load_file
 from support import mindling
 
 from mindling.train.checkpoint import checkpointer, files
 from mindling.train.progress import pacing, run_progress
-from mindling.train.report import evaluation
+from mindling.train.report.held_out import HeldOutBatches
 from mindling.train.update import WeightUpdater
 
 
@@ -71,11 +71,14 @@ def test_a_failed_write_ends_every_process_long_before_the_next_save(tmp_path, c
     assert 100 <= column(tmp_path, "loss")[-1][0] < 200
 
 
+BY_DEFAULT = {"eval_interval": None, "save_interval": None}
+
+
 @pytest.fixture
 def timed_run(tmp_path, command, monkeypatch):
-    """A run on a made-up clock: an evaluation takes 1 s, a save stops the loop for 0.1 s, and an update is given."""
+    """A run on a made-up clock, on which all held-out rows take 1 s. Returns the steps at which all were measured."""
 
-    def run(update_seconds, **options):
+    def run(update_seconds, save_seconds=0.1, **options):
         clock, spent = SimpleNamespace(now=0.0), {"training": 0.0, "other": 0.0}
 
         def advance(kind, seconds):
@@ -85,29 +88,37 @@ def timed_run(tmp_path, command, monkeypatch):
         for module in (pacing, run_progress):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
         monkeypatch.setattr(checkpointer, "time", SimpleNamespace(perf_counter=lambda: 0.0))
-        monkeypatch.setattr(pacing, "USUAL_INTERVAL", 2)
-        measure, take = evaluation.Evaluator.measure, checkpointer.Snapshots.take
-
-        def timed_measure(self, batches):
-            advance("other", 1 if batches is self.held_out else 0)  # The guard's probe is far smaller.
-            return measure(self, batches)
-
-        monkeypatch.setattr(evaluation.Evaluator, "measure", timed_measure)
-        monkeypatch.setattr(checkpointer.Snapshots, "take", lambda *args: advance("other", 0.1) or take(*args))
+        monkeypatch.setattr(pacing, "USUAL_INTERVAL", 3)
+        measure, take = HeldOutBatches.measure, checkpointer.Snapshots.take
+        monkeypatch.setattr(HeldOutBatches, "measure", lambda *args: advance("other", 1) or measure(*args))
+        monkeypatch.setattr(checkpointer.Snapshots, "take", lambda *args: advance("other", save_seconds) or take(*args))
         after_each_update(monkeypatch, lambda _: advance("training", update_seconds))
         small = {"max_steps": 100, "batch_size": 1, "accumulation_steps": 1, "keep_checkpoints": 999}
-        mindling(*command(tmp_path, **small | options))
+        mindling(*command(tmp_path, **BY_DEFAULT | small | options))
         return spent["other"] / clock.now, [step for step, _ in column(tmp_path, "val_loss")]
 
     return run
 
 
-@pytest.mark.parametrize(("update_seconds", "evaluations"), [(1.5, 2), (4, 7), (200, 51)])
-def test_evaluating_and_saving_keep_under_3_percent_at_any_speed(timed_run, tmp_path, update_seconds, evaluations):
+def test_a_fast_run_has_a_whole_curve_although_it_can_afford_nothing(timed_run):
+    assert timed_run(0.001)[1] == list(range(0, 101, 10))
+
+
+def test_a_fast_run_saves_early_and_whenever_its_steps_have_doubled(timed_run, tmp_path):
+    timed_run(0.001, val_fraction=0)
+    assert saved_steps(tmp_path) == [0, 10, 20, 40, 80, 100]
+
+
+@pytest.mark.parametrize(("update_seconds", "evaluations"), [(10, range(12, 20)), (200, range(41, 42))])
+def test_a_slow_run_evaluates_more_often_within_3_percent(timed_run, tmp_path, update_seconds, evaluations):
     share, evaluated = timed_run(update_seconds)
     assert share < 0.03
-    assert len(evaluated) == evaluations
-    assert len(saved_steps(tmp_path)) >= 10
+    assert len(evaluated) in evaluations
+    assert len(saved_steps(tmp_path)) >= 30
+
+
+def test_evaluating_does_not_wait_for_a_slow_disk(timed_run):
+    assert {3, 6, 9} <= set(timed_run(200, save_seconds=1000, max_steps=20)[1])
 
 
 def test_intervals_that_the_user_sets_are_kept_whatever_they_cost(timed_run, tmp_path):
@@ -118,5 +129,30 @@ def test_intervals_that_the_user_sets_are_kept_whatever_they_cost(timed_run, tmp
 
 
 def test_a_slow_machine_saves_every_ten_minutes_without_waiting_for_the_interval(timed_run, tmp_path):
-    timed_run(601, max_steps=3)
-    assert saved_steps(tmp_path) == [0, 1, 2, 3]
+    timed_run(601, max_steps=40, val_fraction=0, save_seconds=10**6)
+    assert saved_steps(tmp_path) == list(range(41))
+
+
+@pytest.mark.parametrize(
+    "length", [{"epochs": 1}, {"max_steps": 25}, {"max_steps": 25, "patience": 2}], ids=["epoch", "steps", "patience"]
+)
+def test_many_held_out_rows_give_a_curve_on_a_sample_and_a_result_on_all(tmp_path, command, length):
+    options = length | {"val_fraction": 0.2, "learning_rate": 0.01}
+    mindling(*command(tmp_path / "ends", **options))
+    mindling(*command(tmp_path / "curve", **BY_DEFAULT | options))
+    first, *points, last = rows(tmp_path / "curve", "val_loss")
+    assert [first, last] == rows(tmp_path / "ends", "val_loss")
+    assert len(points) == 9 and len({row["val_share"] for row in points}) == 1 and points[0]["val_share"] < 0.2
+    assert points[-1]["val_loss"] == pytest.approx(last["val_loss"], rel=0.1)
+    assert "(line: a sample)" in plotted(tmp_path / "curve")
+
+
+def test_the_curve_is_the_same_after_a_kill_and_on_two_processes(tmp_path, command):
+    options = {"eval_interval": None, "save_interval": 5, "max_steps": 20, "val_fraction": 0.2, "resume": True}
+    mindling(*command(tmp_path / "whole", **options))
+    Process(command(tmp_path / "killed", **options), kill_at=13).wait(code=-9)
+    mindling(*command(tmp_path / "killed", **options))
+    run_ranks(command(tmp_path / "two", accumulation_steps=1, **options))
+    assert len(column(tmp_path / "whole", "val_share")) == 9
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    assert_same_run(tmp_path / "two", tmp_path / "whole", tolerance=1e-4)

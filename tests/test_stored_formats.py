@@ -30,8 +30,12 @@ def test_a_stored_run_resumes_as_if_it_had_never_stopped(stage):
     mindling(stage, "--out_dir", stage, "--resume")
     assert [(row["event"], row["step"]) for row in rows(Path(stage), "event")][-1] == ("resume", 4)
     for key, expected in json.loads(Path(f"{stage}-unbroken.json").read_text()).items():
+        found = column(Path(stage), key)
+        if key == "val_loss":  # Today's curve has more points. Those of the time were at the ends of epochs and runs.
+            epochs = {step: int(epoch) for step, epoch in column(Path(stage), "epoch")}
+            found = [(step, loss) for step, loss in found if step in (0, 10) or epochs[step] > epochs.get(step - 1, 0)]
         # Other processors round differently. Losing the optimizer's state moves the loss by far more than this.
-        assert [value for _, value in column(Path(stage), key)] == pytest.approx(expected, abs=2e-3), key
+        assert [value for _, value in found] == pytest.approx(expected, abs=2e-3), key
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -57,6 +57,8 @@ class TrainingLoop:
             is_finite = self.evaluator.evaluate()
             if trouble := self.recovery.judge_held_out(is_finite, self.evaluator.count):
                 return trouble
+        elif self.evaluator.point_is_due():
+            self.evaluator.add_point()
         if self.progress.finished:
             return self.recovery.judge_final_weights()
         if self.checkpointer.is_due() or self.evaluator.found_new_best:

@@ -19,7 +19,7 @@ from mindling.train.checkpoint.results import ModelWriter, result_step
 from mindling.train.checkpoint.snapshot import Snapshots
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.progress import RunProgress
-from mindling.train.progress.pacing import Pace
+from mindling.train.progress.pacing import USUAL_INTERVAL, Pace
 from mindling.train.update import WeightUpdater
 
 LONGEST_UNSAVED_SECONDS = 600
@@ -54,11 +54,14 @@ class Checkpointer:
         """On the first process, the write that is under way. Its result is the seconds that it took."""
         self.unconfirmed = False
         """On all processes: a write was started, and has not yet been seen to succeed."""
-        self.saved_at_seconds = 0.0
+        self.saved_step, self.saved_at_seconds = 0, 0.0
 
     def is_due(self) -> bool:
-        overdue = self.progress.seconds_here - self.saved_at_seconds > LONGEST_UNSAVED_SECONDS
-        return self.pace.is_due() or (self.pace.interval is None and overdue and self.progress.stepped)
+        progress = self.progress
+        overdue = progress.seconds_here - self.saved_at_seconds > LONGEST_UNSAVED_SECONDS
+        # However costly saving is, a rollback or a kill then undoes at most half of what has been learned.
+        doubled = progress.step >= 2 * self.saved_step and (progress.step >= USUAL_INTERVAL or progress.tenths > 0)
+        return self.pace.is_due() or (self.pace.interval is None and progress.stepped and (overdue or doubled))
 
     def save(self) -> None:
         """Take a snapshot and start writing it, unless this step is saved already or its weights are unsound."""
@@ -71,6 +74,7 @@ class Checkpointer:
         with self.pace.timed():
             on_first_process(start)
         self.unconfirmed, self.saved_at_seconds = True, self.progress.seconds_here
+        self.saved_step = self.progress.step
 
     def save_and_wait(self) -> int:
         """Return the step of the newest checkpoint."""
@@ -155,6 +159,7 @@ class Checkpointer:
             tensors.restore_tensors(checkpoint, self.writer.model, self.updater.optimizer)
         for name, part in self.parts.items():
             part.restore(saved[name])
+        self.saved_step = self.progress.step
         self.discard_after(self.progress.step)
         rollback = on_first_process(lambda: read_rollback(self.folder))
         if rollback is not None and rollback.came_after(saved):

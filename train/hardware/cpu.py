@@ -3,11 +3,14 @@
 import ctypes
 import os
 import platform
+from contextlib import suppress
 
 import loky
+import psutil
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+LAUNCHER_MARK = "ACCELERATE_MIXED_PRECISION"  # `accelerate launch` always sets this.
 
 
 def cores_per_process() -> int:
@@ -16,9 +19,18 @@ def cores_per_process() -> int:
 
 
 def default_threads() -> int:
-    # The launcher sets OMP_NUM_THREADS to 1 when the user has not, so there the variable tells us nothing.
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
-    return torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ and not launched else cores_per_process()
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    if chosen == "1" and LAUNCHER_MARK in os.environ:  # The launcher sets it to 1 when the user has not.
+        chosen = _environment_before_the_launcher().get("OMP_NUM_THREADS")
+    return torch.get_num_threads() if chosen else cores_per_process()
+
+
+def _environment_before_the_launcher() -> dict[str, str]:
+    with suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            if LAUNCHER_MARK not in (environment := dict(process.environ())):
+                return environment
+    return {}
 
 
 def use_cores(threads: int | None, device: torch.device) -> None:

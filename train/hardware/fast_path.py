@@ -5,13 +5,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 
 from mindling.console import say
+from mindling.devices import caches_every_shape
 from mindling.train.data.batching.batches import Batch
+from mindling.train.data.rows.examples import Tokens
 from mindling.train.hardware.compiling import Compiled
 from mindling.train.hardware.fixed_shapes import FixedBatches, Shapes
 from mindling.train.hardware.graphs import ForwardBackward, Graphs
@@ -50,7 +53,7 @@ class FastPath:
         self.shapes = replace(self.shapes, pieces=pieces)
         if self.compile or self.cuda_graphs:
             with self.no_sync(), without_zero_matrices(self.objective):
-                proof = Proof(self.accelerator, self.objective, self.forward_backward, self.sample.pieces(pieces)[0])
+                proof = Proof(self.accelerator, self.objective, self.forward_backward, self._sample_to_prove())
                 if self.compile:
                     say("Compiling, which can take a minute. --no_compile skips it.")
                     if not self._attempt(self._start_compiled, proof, "compiling", "Compiled"):
@@ -63,6 +66,8 @@ class FastPath:
                 self.objective.zero_grad()
                 if self.compiled is None or not wants_fixed_shapes(self.accelerator.device):
                     self.fixed = None
+        if self.fixed is None and caches_every_shape(self.accelerator.device):
+            self.fixed = FixedBatches(self.shapes, self.accelerator.device)
         self.is_ready = True
 
     def release(self) -> None:
@@ -70,10 +75,16 @@ class FastPath:
         self.is_ready, self.compiled, self.fixed, self.graphs = False, None, None, None
         self.objective.zero_grad()
 
-    def _attempt(self, start: Callable[[Batch], None], proof: Proof, what: str, done: str) -> bool:
+    def _sample_to_prove(self) -> Batch:
+        """Where single rows are rare they run uncompiled, and so would prove nothing."""
+        sample = self.sample.pieces(self.shapes.pieces)[0]
+        rows, width = sample.ids.shape
+        return Batch.of([*sample.examples] * 2, width) if rows == 1 < self.shapes.rows(width) else sample
+
+    def _attempt(self, start: Callable[[], None], proof: Proof, what: str, done: str) -> bool:
         started = time.perf_counter()
         try:
-            start(proof.batch)
+            start()
             fault = proof.find_fault(self._run_here)
         except Exception as error:  # A missing compiler, Triton or header each raises something else.
             if is_out_of_memory(error) and self.accelerator.num_processes == 1:
@@ -87,26 +98,28 @@ class FastPath:
             say(f"{done} in {time.perf_counter() - started:.0f} s; the loss and the gradient match the plain path's.")
         return not fault
 
-    def _start_compiled(self, sample: Batch) -> None:
+    def _start_compiled(self) -> None:
         self.compiled = Compiled()
         if wants_fixed_shapes(self.accelerator.device):
             self.fixed = FixedBatches(self.shapes, self.accelerator.device)
         with self.compiled.warming_up():
-            for batch in self._warm_up_batches(sample):
+            for batch in self._warm_up_batches():
                 self._forward_backward(batch, 0.0)
 
-    def _start_graphs(self, sample: Batch) -> None:
+    def _start_graphs(self) -> None:
         self.fixed = self.fixed or FixedBatches(self.shapes, self.accelerator.device)
         with self.compiled.warming_up() if self.compiled else nullcontext():
             self.graphs = Graphs(self.objective, self._forward_backward, self.fixed.batches.values())
 
-    def _warm_up_batches(self, sample: Batch) -> list[Batch]:
+    def _warm_up_batches(self) -> list[Batch]:
+        """The compiler suits its code to the first sizes that it sees, so a resumed run has to show it the same."""
         if self.fixed is not None:
             return list(self.fixed.batches.values())
+        width, rows_each = self.shapes.max_seq_len, self.shapes.rows_each
+        full = (Tokens(np.zeros(width + 1, dtype=np.int32), np.ones(width + 1, dtype=np.bool_)),) * rows_each
+        examples = self.shapes.rows(width) // rows_each
         # The compiler treats a size of 1 as a case of its own.
-        one, width = list(sample.examples[:1]), sample.ids.shape[1]
-        several = sample if len(sample.ids) > 1 else Batch.of(one * 2, width)
-        return [sample, several, *([Batch.of(one, width)] if self.shapes.rows(self.shapes.max_seq_len) == 1 else [])]
+        return [Batch.of([full] * count, width) for count in ([examples] if examples * rows_each > 1 else [2, 1])]
 
     def _run_here(self, batch: Batch, loss_weight: float) -> Tensor:
         batch = self.fixed.load(batch) if self.fixed else batch

@@ -1,9 +1,43 @@
-"""How much memory a run uses, and recognising that it has run out."""
+"""How much memory a run uses and may use, and recognising that it has run out."""
 
 import gc
+import os
+import platform
 
 import psutil
 import torch
+
+from mindling.model.config import ModelConfig
+
+# For the desktop, and for what CUDA's libraries allocate behind torch's back.
+SPARE_CARD_BYTES = 2**29
+# A laptop's memory also holds the system and a browser, and a backward pass needs more than the forward pass keeps.
+USABLE_SHARE = 0.4
+
+
+def refuse_to_swap(device: torch.device) -> None:
+    """On a Mac and on Windows a full GPU spills into slower memory, and the run crawls. An error can be cured."""
+    is_windows = platform.system() == "Windows" or "microsoft" in platform.release().lower()  # The second is WSL.
+    if device.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+        torch.mps.set_per_process_memory_fraction(1.0)  # Of what macOS recommends. torch would allow 1.7.
+    elif device.type == "cuda" and is_windows:
+        free, total = torch.cuda.mem_get_info(device)
+        usable = max(free + torch.cuda.memory_reserved(device) - SPARE_CARD_BYTES, free / 2)
+        torch.cuda.set_per_process_memory_fraction(usable / total, device)
+
+
+def usable_bytes(device: torch.device) -> float | None:
+    """What training may take of a memory that it shares with the system. None for a card that has its own."""
+    return USABLE_SHARE * psutil.virtual_memory().total if device.type in ("cpu", "mps") else None
+
+
+def activation_bytes(config: ModelConfig, half_precision: bool, checkpointing: bool) -> int:
+    """About what the forward pass keeps for the backward pass, for each position of a micro-batch."""
+    size = 2 if half_precision else 4
+    wide = 4 * config.intermediate_size * (config.num_experts_per_tok if config.num_experts else 1)
+    block = size * (wide + 7 * config.num_attention_heads * config.head_size) + 4 * 4 * config.hidden_size
+    layers = config.num_hidden_layers
+    return (block + layers * 4 * config.hidden_size if checkpointing else layers * block) + size * config.vocab_size
 
 
 def memory_gb(device: torch.device, with_graphs: bool = False) -> float:

@@ -15,7 +15,7 @@ from mindling.train.hardware.deepspeed import parallelism_of
 from mindling.train.hardware.fast_path import FastPath
 from mindling.train.hardware.fixed_shapes import Shapes
 from mindling.train.hardware.graphs import ForwardBackward
-from mindling.train.hardware.memory import free_cached_memory, is_out_of_memory
+from mindling.train.hardware.memory import activation_bytes, free_cached_memory, is_out_of_memory, usable_bytes
 from mindling.train.objectives import Objective
 from mindling.train.options.groups import BatchOptions
 
@@ -56,12 +56,28 @@ class MicroBatchRunner:
         """Whether gradients have to be zeroed where they are, because a CUDA graph has their addresses."""
         return self.fast_path is not None and self.fast_path.graphs is not None
 
+    def fit_memory(self, sizes: BatchOptions) -> None:
+        """A machine that swaps gives no error to recover from, so there the pieces are chosen beforehand."""
+        accelerator, model = self.accelerator, self.objective.model
+        room = usable_bytes(accelerator.device)
+        # Several processes have to make equally many backward passes, which pieces would not.
+        if room is None or accelerator.num_processes > 1 or parallelism_of(accelerator).is_sharded:
+            return
+        # A trained weight also has a gradient, the optimizer's two averages, and a copy of three while it is saved.
+        weights = sum(weight.nbytes * (7 if weight.requires_grad else 1) for weight in model.parameters())
+        each = activation_bytes(model.config, accelerator.mixed_precision != "no", model.gradient_checkpointing)
+        needed = sizes.batch_size * sizes.max_seq_len * each
+        while needed / self.pieces > room - weights and self.pieces < sizes.batch_size:
+            self.pieces *= 2
+        if self.pieces > 1:
+            say(f"Each micro-batch runs in {self.pieces} pieces, to fit this machine's memory. The update is the same.")
+
     def speed_up(self, sample: Batch, sizes: BatchOptions, *, compile: bool, cuda_graphs: bool) -> None:
         """Set the fast path up now, so that the clock of the run counts training alone."""
-        if parallelism_of(self.accelerator).is_sharded:
-            say("Training without compiling or CUDA graphs, which cannot be checked with sharded gradients.")
-        elif why := self.objective.why_no_fast_path:
-            say(f"Training without compiling or CUDA graphs, since {why}.")
+        is_sharded = parallelism_of(self.accelerator).is_sharded
+        if why := "sharded gradients cannot be checked" if is_sharded else self.objective.why_no_fast_path:
+            if compile or cuda_graphs:
+                say(f"Training without compiling or CUDA graphs, since {why}.")
         elif sample.examples:
             shapes = Shapes(sizes.batch_size, sizes.max_seq_len, rows_each=len(sample.examples[0]))
             no_sync = partial(self.accelerator.no_sync, self.prepared)

@@ -198,7 +198,7 @@ class ReportOptions(Bounded):
     log_interval: Count = 10
     """Steps between rows of metrics.jsonl."""
     eval_interval: Count | None = None
-    """Steps between evaluations. By default 100, or a multiple, to stay under 2% of the time."""
+    """Steps between evaluations. By default each tenth of the run, and every 100 steps if that is cheap."""
     sample_prompts: tuple[str, ...] = ()
     """What the samples at each evaluation answer, or in pretraining continue. They are kept in samples.jsonl."""
     use_wandb: bool = False
@@ -216,7 +216,7 @@ class CheckpointOptions(Bounded):
     """Saving."""
 
     save_interval: Count | None = None
-    """Steps between checkpoints. By default 100, or a multiple, to stay under 1% of the time."""
+    """Steps between checkpoints. By default whenever the steps have doubled, and every 100 if that is cheap."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay, beside the best."""
 
@@ -228,7 +228,7 @@ class MachineOptions(Bounded):
     device: DeviceName = "auto"
     """auto is the GPU that torch can use, or else the CPU. AMD's cards count as cuda."""
     compile: bool | None = None
-    """Compile the blocks and the loss. By default, on a CUDA GPU, unless the run is short."""
+    """Compile the blocks and the loss. By default, on a CUDA GPU or a CPU, unless the run is short."""
     cuda_graphs: bool | None = None
     """Replay each micro-batch as a CUDA graph, so that a fast card need not wait for Python. Off by default."""
     gradient_checkpointing: bool = False

@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from mindling.train.progress.run_progress import RunProgress
 
 USUAL_INTERVAL = 100
-# Of the training time. Together they stay under 3%.
+# Of the training time. The points of the curve and the early checkpoints are made even if they cost more.
 EVALUATING_SHARE, SAVING_SHARE = 0.018, 0.01
 
 
@@ -34,11 +34,13 @@ class Pace:
         return bool(gather_object([enough])[0])
 
     @contextmanager
-    def timed(self) -> Iterator[None]:
+    def timed(self, is_typical: bool = True) -> Iterator[None]:
+        """Only a typical turn says how long the next will take."""
         started = time.perf_counter()
         yield
-        self.last_seconds = 0.0
-        self.charge(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self.spent_seconds += seconds
+        self.last_seconds = seconds if is_typical else self.last_seconds
 
     def charge(self, seconds: float) -> None:
         self.last_seconds += seconds

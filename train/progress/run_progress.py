@@ -25,6 +25,8 @@ class RunProgress:
         self.options, self.now = options, state
         self.stepped = self.epoch_ended = False
         """What the latest batch brought about."""
+        self.tenths_before = 0
+        """Whole tenths of the run that lay behind the step before the latest."""
         self.last_update_seconds = 0.0
         self.seconds_here = 0.0
         """Of training since this process started."""
@@ -40,6 +42,14 @@ class RunProgress:
     @property
     def share(self) -> float:
         return self._share(self.now.step, self.now.data.epochs_done, self.now.seconds)
+
+    @property
+    def tenths(self) -> int:
+        return int(round(10 * self.share, 9))
+
+    @property
+    def tenth_ended(self) -> bool:
+        return self.stepped and self.tenths > self.tenths_before
 
     @property
     def finished(self) -> bool:
@@ -85,6 +95,8 @@ class RunProgress:
     @contextmanager
     def clock(self) -> Iterator[None]:
         """Count the time inside as training. The first process's clock counts for all."""
+        if self.stepped:
+            self.tenths_before = self.tenths
         if self.options.end_by:
             left = datetime.fromisoformat(self.options.end_by).timestamp() - time.time()
             left -= self.last_chores() + self.last_update_seconds + CLOSING_SECONDS
@@ -103,3 +115,4 @@ class RunProgress:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.now, self.stepped, self.epoch_ended = ResumeState.from_json(state), False, False
+        self.tenths_before = self.tenths

@@ -29,6 +29,8 @@ class ResumeState:
     ranked_from_step: int = 0
     """Earlier evaluations were on other held-out rows, and cannot be compared with later ones."""
     tokens_by_source: list[int] = field(default_factory=list)
+    curve_stride: int | None = None
+    """The points of the curve are measured on one held-out row in this many."""
 
     def to_json(self) -> dict[str, Any]:
         """The checkpoint format calls the lanes `places`, and the batch index `window`."""

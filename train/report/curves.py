@@ -8,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from mindling.figures import HELD_OUT, Figure, figure_named
+from mindling.figures import HELD_OUT, SAMPLED_SHARE, Figure, figure_named
 from mindling.files import written_aside
 
 Row = dict[str, Any]
@@ -86,6 +86,12 @@ def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path, declared: Seque
             continue
         for number, (name, rows) in enumerate(runs.items()):
             points = [row for row in rows if isinstance(row.get(key), int | float)]
+            if sampled := [row for row in points if row.get(SAMPLED_SHARE, 1) < 1]:
+                # A sample may be easier than the whole, so a line between the two would show a change that is none.
+                whole = [row for row in points if row not in sampled]
+                axes.plot([row["step"] for row in whole], [row[key] for row in whole], "D", color=f"C{number}", ms=4)
+                axes.set(title=f"{title} (line: a sample)")
+                points = sampled
             steps, values = [row["step"] for row in points], [row[key] for row in points]
             axes.plot(
                 steps,

@@ -1,57 +1,55 @@
-"""Measuring a model on batches that it does not train on."""
+"""When a run measures its model on held-out rows, and what it makes of the result."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
-from accelerate.utils import gather_object
 
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.figures import HELD_OUT, describe_figures
-from mindling.tokenizer.bpe import Tokenizer
-from mindling.train.data.batching.batches import Batch
-from mindling.train.objectives import Objective
+from mindling.figures import HELD_OUT, SAMPLED_SHARE, describe_figures
 from mindling.train.objectives.totals import Totals
 from mindling.train.progress import RunProgress
 from mindling.train.progress.pacing import Pace
+from mindling.train.report.held_out import HeldOut
 from mindling.train.report.metrics import Metrics
 from mindling.train.report.samples import Sample
 from mindling.train.update import WeightUpdater
 
 # A model learns a small file by heart within a few epochs, and that has to show however quick they are.
 EPOCHS_ALWAYS_EVALUATED = 10
+# Measuring a token costs a third of training on it. So the curve, at this share of the training, takes 2% of the time.
+CURVE_SHARE, FEWEST_CURVE_ROWS = 0.06, 8
 
 
 @dataclass
 class Evaluator:
     pace: Pace
-    saving_pace: Pace
-    """An evaluation that finds a new best is followed by a save, so it has to afford that too."""
+    fills_curve: bool
+    """Whether every tenth of the run gets a point on the curve, whatever the pace allows."""
     updater: WeightUpdater
-    tokenizer: Tokenizer
-    held_out: list[Batch] | None
-    """This process's share of the held-out batches, or None if the run has none."""
+    held_out: HeldOut | None
+    held_out_hash: int
+    """Tells these held-out rows from others, since --val_path may change when a run is resumed."""
     write_samples: Callable[[], list[Sample]]
     progress: RunProgress
     metrics: Metrics
-    held_out_hash: int | None = None
-    """Tells these held-out rows from others, since --val_path may change when a run is resumed."""
-    held_out_by_source: list[list[Batch]] = field(default_factory=list)
-    """The same batches, by the entry of --data_path that they come from, if there are several."""
-    own_measure: Callable[[], Totals] | None = None
-    """Takes the place of running the objective on the batches."""
     count: int = 0
     """What the latest figures are means over."""
 
     def is_due(self) -> bool:
-        progress = self.progress
-        if progress.epoch_ended and (progress.now.data.epoch <= EPOCHS_ALWAYS_EVALUATED or self.pace.interval):
+        progress, pace = self.progress, self.pace
+        if progress.epoch_ended and (progress.now.data.epoch <= EPOCHS_ALWAYS_EVALUATED or pace.interval):
             return True
-        wanted = self.pace.is_due() or (progress.epoch_ended and self.pace.can_afford())
-        return progress.finished or (wanted and (self.pace.interval is not None or self.saving_pace.can_afford()))
+        # With an interval, the number of evaluations has a meaning, as for --patience. A point must not add to it.
+        if self.point_is_due() and pace.interval is None and self._curve_stride() == 1:
+            return True
+        return progress.finished or pace.is_due() or (progress.epoch_ended and pace.can_afford())
+
+    def point_is_due(self) -> bool:
+        return self.fills_curve and self.progress.tenth_ended
 
     @property
     def found_new_best(self) -> bool:
@@ -68,7 +66,7 @@ class Evaluator:
             return True
         with self.pace.timed():
             if self.held_out is not None:
-                parts = self._measure_held_out()
+                parts = self.held_out.measure()
                 total = sum(parts, Totals())
                 figures, self.count = total.figures(objective), total.count
                 if not all(map(math.isfinite, figures.values())):
@@ -84,38 +82,40 @@ class Evaluator:
                 losses = [part.means["loss"] if part.count else None for part in parts] if parts[1:] else []
                 self.metrics.log(now.step, now.held_out | ({"val_loss_by_source": losses} if losses else {}))
                 say(f"step {now.step}: held-out {describe_figures(figures, objective.declared)}")
-            if now.step and self.updater.accelerator.is_main_process:
-                samples = []
-                # A sample is only for show. Whether the model is sound is the guard's to say.
-                with suppress(MindlingError, torch.OutOfMemoryError):
-                    samples = self.write_samples()
-                for sample in samples:
-                    say(f"step {now.step}: sample: {sample}")
-                    self.metrics.keep_sample(now.step, sample._asdict())
+            self._show_samples()
         now.evaluated_step = now.step
         return True
 
-    def _measure_held_out(self) -> list[Totals]:
-        if self.own_measure:
-            return [self.own_measure()]
-        return [self.measure(batches) for batches in self.held_out_by_source or [self.held_out or []]]
+    def add_point(self) -> None:
+        """Measure a sample of the held-out rows. That shows the trend, but cannot say which weights are the best."""
+        step, objective = self.progress.step, self.updater.objective
+        with self.pace.timed(is_typical=False):
+            if self.held_out is not None:
+                total = sum(self.held_out.measure(stride := self._curve_stride()), Totals())
+                if total.count and all(map(math.isfinite, (figures := total.figures(objective)).values())):
+                    row = {HELD_OUT + name: value for name, value in figures.items()}
+                    self.metrics.log(step, row | {SAMPLED_SHARE: 1 / stride})
+                    rows = f" (on one row in {stride})" if stride > 1 else ""
+                    say(f"step {step}: held-out {describe_figures(figures, objective.declared)}{rows}")
+            self._show_samples()
 
-    def measure(self, batches: list[Batch]) -> Totals:
-        """Each process measures its own `batches`, and all get the sum."""
-        runner = self.updater.runner
+    def _curve_stride(self) -> int:
+        """It is chosen once, so that the points can be compared, and by counts, so that the clock has no say."""
+        now = self.progress.now
+        if self.held_out is None:
+            return 1
+        rows, count = self.held_out.size
+        if now.curve_stride is None:
+            trained_in_a_tenth = now.whole_run.count / self.progress.share / 10
+            now.curve_stride = round(count / (CURVE_SHARE * trained_in_a_tenth))
+        return max(1, min(now.curve_stride, rows // FEWEST_CURVE_ROWS))
 
-        def measure_in_pieces() -> Totals:
-            pieces = (piece for batch in batches for piece in batch.pieces(runner.pieces))
-            return measure(self.updater.objective, self.tokenizer, pieces)
-
-        return sum(gather_object([runner.within_memory(measure_in_pieces, batches)]), Totals())
-
-
-@torch.no_grad()
-def measure(objective: Objective, tokenizer: Tokenizer, batches: Iterable[Batch]) -> Totals:
-    total = Totals()
-    for batch in batches:
-        sums = dict(zip(objective.figures, objective(batch.to(objective.model.device)).tolist(), strict=True))
-        text_bytes = int(tokenizer.token_bytes[batch.targets.numpy()].sum())
-        total.add(Totals(sums, objective.count(batch), text_bytes=text_bytes))
-    return total
+    def _show_samples(self) -> None:
+        if (step := self.progress.step) and self.updater.accelerator.is_main_process:
+            samples = []
+            # A sample is only for show. Whether the model is sound is the guard's to say.
+            with suppress(MindlingError, torch.OutOfMemoryError):
+                samples = self.write_samples()
+            for sample in samples:
+                say(f"step {step}: sample: {sample}")
+                self.metrics.keep_sample(step, sample._asdict())

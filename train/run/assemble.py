@@ -18,6 +18,7 @@ from mindling.train.options import TrainOptions
 from mindling.train.progress import ResumeState, RunProgress
 from mindling.train.progress.pacing import EVALUATING_SHARE, SAVING_SHARE, USUAL_INTERVAL, Pace
 from mindling.train.report.evaluation import Evaluator
+from mindling.train.report.held_out import HeldOut, measure_together
 from mindling.train.report.metrics import Metrics
 from mindling.train.report.reporter import Reporter
 from mindling.train.report.samples import Sample
@@ -36,7 +37,8 @@ def assemble_loop(
     state: ResumeState,
     writer: ModelWriter,
     identity: dict[str, Any],
-    held_out: list[Batch] | None,
+    held_out: HeldOut | None,
+    held_out_hash: int,
     write_samples: Callable[[], list[Sample]],
     probe_rows: list[Batch] | None,
 ) -> TrainingLoop:
@@ -61,8 +63,11 @@ def assemble_loop(
         trusted_step=guard.trusted_step,
         draw_curves=lambda: metrics.draw(updater.objective.declared),
     )
-    evaluator = Evaluator(evaluating, saving, updater, writer.tokenizer, held_out, write_samples, progress, metrics)
-    probe = None if probe_rows is None else lambda: evaluator.measure(probe_rows).means["loss"]
+    fills_curve = options.eval_interval is None
+    evaluator = Evaluator(evaluating, fills_curve, updater, held_out, held_out_hash, write_samples, progress, metrics)
+    probe = (
+        None if probe_rows is None else lambda: measure_together(updater, writer.tokenizer, probe_rows).means["loss"]
+    )
     return TrainingLoop(
         source=source,
         updater=updater,

@@ -13,6 +13,7 @@ from mindling.train.checkpoint.tensors import restore_weights
 from mindling.train.data.batching.lanes import LanePosition
 from mindling.train.data.batching.source import DataPosition
 from mindling.train.hardware.cpu import use_cores
+from mindling.train.hardware.memory import refuse_to_swap
 from mindling.train.hardware.precision import Precision
 from mindling.train.hardware.processes import build_accelerator
 from mindling.train.loop import TrainingLoop
@@ -22,6 +23,7 @@ from mindling.train.options import TrainOptions
 from mindling.train.options.settings import saved_settings
 from mindling.train.options.update_size import leaves_batch_size_open
 from mindling.train.progress import ResumeState
+from mindling.train.report.held_out import HeldOut, HeldOutBatches, HeldOutRecords
 from mindling.train.report.metrics import Metrics
 from mindling.train.report.samples import ChosenSamples
 from mindling.train.report.trackers import trackers
@@ -39,6 +41,7 @@ def build_run(
 ) -> tuple[TrainOptions, TrainingLoop]:
     """Return the options with nothing left open, and the loop."""
     use_cores(stage.options.num_threads, processes.device)
+    refuse_to_swap(processes.device)
     tokenizer = initial.tokenizer or own_tokenizer(
         initial.shape.vocab_size, data.reader, data.held_out_hashes, checkpoint
     )
@@ -65,12 +68,18 @@ def build_run(
 
     record = stage_record(options, initial, data, objective) | {"chats": stage.try_with == "chat"}
     share = tokenizer, options, processes.process_index, processes.num_processes
-    held_out = data.held_out_batches(*share)
+    source = stage.source(data.stream(tokenizer, options, lanes, processes), objective)
+    batches = data.held_out_batches(*share)
+    held_out: HeldOut | None = None
+    if batches is not None and stage.measure:
+        held_out = HeldOutRecords(data.held_out_records, partial(stage.measure, source))
+    elif batches is not None:
+        held_out = HeldOutBatches(updater, tokenizer, options, data.held_out_batches_by_source(*share) or [batches])
     chosen = ChosenSamples(model, tokenizer, options.sample_prompts, as_chat=stage.try_with == "chat")
     loop = assemble_loop(
         options,
         folder,
-        source=stage.source(data.stream(tokenizer, options, lanes, processes), objective),
+        source=source,
         updater=updater,
         precision=Precision(accelerator, updater.prepared, options),
         guard=stage.guard(options, objective.spike_margin),
@@ -79,21 +88,17 @@ def build_run(
         writer=ModelWriter(model, tokenizer, [*initial.stages, record], options.model),
         identity=identity,
         held_out=held_out,
+        held_out_hash=sum(map(data.reader.content_hash, data.held_out_records)) % 2**53,
         probe_rows=None if stage.measure else data.probe_batches(*share),
         write_samples=chosen
         if options.sample_prompts
-        else lambda: [stage.write_sample(model, tokenizer, held_out or [])],
+        else lambda: [stage.write_sample(model, tokenizer, batches or [])],
     )
     if checkpoint is not None and saved is not None:
         if _has_new_remedy(options, folder):
             loop.recovery.guard.restore(saved["guard"])
             loop.recovery.forget_retries(checkpoint_step(checkpoint))
         loop.recovery.resume(checkpoint)
-    if stage.measure:
-        loop.evaluator.own_measure = partial(stage.measure, loop.source, data.held_out_records)
-    else:
-        loop.evaluator.held_out_by_source = data.held_out_batches_by_source(*share)
-    loop.evaluator.held_out_hash = sum(map(data.reader.content_hash, data.held_out_records)) % 2**53
     return options, loop
 
 

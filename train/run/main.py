@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from mindling.console import say
-from mindling.devices import choose_device
+from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
 from mindling.model.recording import recordable_stream
 from mindling.train.checkpoint.results import result_step
@@ -86,6 +86,7 @@ def _begin(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
     metrics, step = loop.reporter.metrics, loop.progress.step
     metrics.start_trackers()
     summary.announce_start(options, loop)
+    loop.updater.runner.fit_memory(options)
     if not loop.recovery.guard.recent.probe_losses:
         loop.recovery.probe_if_due(step)
     if resumed:
@@ -97,6 +98,7 @@ def _begin(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
         raise MindlingError("The model's loss is not finite before training. Try --dtype float32, or another --model.")
     if not resumed:
         loop.checkpointer.save()  # So that there is something to roll back to from the first step on.
-    if (options.compile or options.cuda_graphs) and not loop.progress.finished:
+    is_wanted = options.compile or options.cuda_graphs or caches_every_shape(loop.updater.accelerator.device)
+    if is_wanted and not loop.progress.finished:
         wishes = {"compile": bool(options.compile), "cuda_graphs": bool(options.cuda_graphs)}
         loop.updater.runner.speed_up(loop.source.peek(), options, **wishes)

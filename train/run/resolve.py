@@ -28,6 +28,8 @@ from mindling.train.run.identity import ASKED_BATCH_SIZE
 from mindling.train.run.initial_model import InitialModel
 
 SHORT_RUN_STEPS, SHORT_RUN_BYTES, SHORT_RUN_MINUTES = 2000, 200_000_000, 5
+# Five minutes of a laptop's work. A token takes six operations for each weight.
+SHORT_RUN_OPERATIONS = 3e13
 
 
 def resolve(
@@ -58,6 +60,10 @@ def resolve(
         was = UpdateSize(len(saved["run"]["places"]), saved["identity"]["--batch_size"])
         size = resumed_size(options, processes.num_processes, was, saved["identity"].get(ASKED_BATCH_SIZE))
         fitted = {name: earlier[name] for name in fitted_settings(options, 1, 1) if name in earlier}
+    # Compiled code rounds differently, so a CPU would no longer resume bit for bit if the choice changed.
+    compile = earlier.get("compile") if options.compile is None and processes.device.type == "cpu" else options.compile
+    if compile is None:
+        compile = _repays_compiling(options, processes.device, initial, size, data, tokenizer)
     values: dict[str, Any] = {
         "out_dir": folder,
         "data_path": tuple(map(absolute, options.data_path)),
@@ -71,7 +77,7 @@ def resolve(
         **fitted,
         "fit": (),
         "dtype": dtype,
-        "compile": _repays_compiling(options, processes.device, data) if options.compile is None else options.compile,
+        "compile": compile,
         "num_threads": options.num_threads or cpu.default_threads(),
         "num_workers": cpu.tokenizer_threads(options.num_workers),
     }
@@ -108,11 +114,27 @@ def _fit(
     return size, fitted_settings(options, updates, width)
 
 
-def _repays_compiling(options: TrainOptions, device: torch.device, data: RunData) -> bool:
-    if options.max_steps:
-        return device.type == "cuda" and options.max_steps >= SHORT_RUN_STEPS
-    data_bytes = data.reader.blocks.total_bytes * (options.epoch_limit or 0)
-    return device.type == "cuda" and (data_bytes >= SHORT_RUN_BYTES or (options.max_minutes or 0) >= SHORT_RUN_MINUTES)
+def _repays_compiling(
+    options: TrainOptions,
+    device: torch.device,
+    initial: InitialModel,
+    size: UpdateSize,
+    data: RunData,
+    tokenizer: Tokenizer,
+) -> bool:
+    """Compiling takes up to a minute, so the first limit that ends the run has to lie well beyond that."""
+    is_long = [options.max_minutes >= SHORT_RUN_MINUTES] if options.max_minutes else []
+    if device.type == "cuda":
+        is_long += [options.max_steps >= SHORT_RUN_STEPS] if options.max_steps else []
+        is_long += (
+            [data.reader.blocks.total_bytes * epochs >= SHORT_RUN_BYTES] if (epochs := options.epoch_limit) else []
+        )
+    elif device.type == "cpu":
+        tokens = [options.max_steps * size.lanes * size.batch_size * options.max_seq_len] if options.max_steps else []
+        if options.epoch_limit:
+            tokens.append(round(data.estimate_positions(tokenizer, options.max_seq_len) * options.epoch_limit))
+        is_long += [6 * initial.active_parameters * each >= SHORT_RUN_OPERATIONS for each in tokens]
+    return device.type in ("cuda", "cpu") and all(is_long)
 
 
 def absolute(name: str) -> str:
