@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import tyro
 
-from benchmarks import ours, throughput
+from benchmarks import ours, throughput, turns
 from benchmarks.corpus import DEVICE, SEQUENCE, Corpus, hardware, print_table
 from mindling.model.config import PRESETS
 from mindling.train.options import PretrainOptions
@@ -20,7 +20,7 @@ class Options(throughput.Options):
     """Instead, train `tiny` with and without experts, once over the text."""
 
 
-def qwen3_moe(corpus: Corpus, options: throughput.Options, turn: throughput.Turn, kernel: str) -> None:
+def qwen3_moe(corpus: Corpus, options: throughput.Options, turn: turns.Turn, kernel: str) -> None:
     """At its best, and on our micro-batches: grouped by length, with no attention mask, and with fused AdamW."""
     import transformers
 
@@ -48,15 +48,14 @@ def qwen3_moe(corpus: Corpus, options: throughput.Options, turn: throughput.Turn
 
 def compare_speed(options: Options) -> None:
     same = {"dtype": "float32", "compile": False}
-    speeds = throughput.take_turns(
-        {
-            "Mindling, 198m": (throughput.mindling, same | {"preset": "198m"}),
-            "transformers, grouped_mm": (qwen3_moe, {"kernel": "grouped_mm"}),
-            "transformers, eager": (qwen3_moe, {"kernel": "eager"}),
-            "Mindling, 64m (dense)": (throughput.mindling, same | {"preset": "64m"}),
-        },
-        options,
-    )
+    contestants = {
+        "Mindling, 198m": throughput.entered(throughput.mindling, options, **same, preset="198m"),
+        "transformers, grouped_mm": throughput.entered(qwen3_moe, options, kernel="grouped_mm"),
+        "transformers, eager": throughput.entered(qwen3_moe, options, kernel="eager"),
+        "Mindling, 64m (dense)": throughput.entered(throughput.mindling, options, **same, preset="64m"),
+    }
+    with turns.started(contestants) as pipes:
+        speeds = turns.take_turns(pipes, options.rounds)
     rate = speeds["Mindling, 198m"].tokens_per_s
     print(f"{hardware()}; fp32; updates of {options.accumulation_steps} x {options.batch_size} x {SEQUENCE}\n")
     print_table(

@@ -48,8 +48,8 @@ class Options(CorpusOptions):
     @property
     def settings(self) -> PretrainOptions:
         """What a long run gets."""
-        sizes = {"batch_size": self.batch_size, "accumulation_steps": self.accumulation_steps}
-        options = PretrainOptions(**MODELS[self.model] | sizes, vocab_size=self.vocab_size, compile=True)
+        options = PretrainOptions(**MODELS[self.model], vocab_size=self.vocab_size, compile=True)
+        options = replace(options, batch_size=self.batch_size, accumulation_steps=self.accumulation_steps)
         return replace(options, dtype=choose_dtype("auto", DEVICE, options.shape().hidden_size))  # type: ignore[arg-type]
 
     @property

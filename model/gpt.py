@@ -173,7 +173,8 @@ def project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
     if are_plain and x.is_cuda and torch.compiler.is_compiling():
         # One wide product costs a GPU less than several narrow ones, and the compiler joins the weights for free.
         joined = F.linear(x, torch.cat([layer.weight for layer in layers]))
-        return joined.split([layer.out_features for layer in layers], dim=-1)
+        outputs: Sequence[Tensor] = joined.split([layer.out_features for layer in layers], dim=-1)
+        return outputs
     return [layer(x) for layer in layers]
 
 
@@ -196,8 +197,8 @@ def rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tenso
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (i, i + half a head) by its position's angle."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.addcmul(x * cos, torch.cat([second, first], dim=-1), sin).type_as(x)
+    swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)  # The head's second half, and then its first.
+    return torch.addcmul(x * cos, swapped, sin).type_as(x)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -216,6 +217,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = 
         # With shared heads, a GPU can fall back to its slow kernel: in fp32, and on cards before Ampere.
         sharing = queries.shape[1] // keys.shape[1]
         keys, values = keys.repeat_interleave(sharing, dim=1), values.repeat_interleave(sharing, dim=1)
+    if new == total and queries.is_cpu and (torch.compiler.is_compiling() or new > 128):
+        # A CPU's kernel also works out the scores that it then hides. The first half can do without half of the keys.
+        q, k, v = (each[:, :, : new // 2] for each in (queries, keys, values))
+        first = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return torch.cat([first, attend(queries[:, :, new // 2 :], keys, values)], dim=2)
     if new == total:
         return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=use_gqa)
     # `is_causal` lines the queries up with the first keys, but after a cache they belong to the last.
