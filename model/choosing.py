@@ -12,15 +12,24 @@ DAMAGED = "The model's output is not finite, so its weights are damaged. Use an 
 
 def settings_of(sampling: Sampling, draw: float) -> list[float]:
     """`draw` is random, from 0 to below 1. Each row brings its own, so that its text does not depend on the others."""
-    return [sampling.temperature, sampling.top_k or torch.inf, sampling.top_p, sampling.repetition_penalty, draw]
+    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+    return [sampling.temperature, sampling.top_k or torch.inf, sampling.top_p, *penalties, draw]
 
 
-def choose(logits: Tensor, settings: Tensor, seen: Tensor | None, all_greedy: bool = False) -> Tensor:
-    """Logits (rows, vocabulary) to ids (rows,). `seen` marks the tokens of each row's text, if any has a penalty."""
-    temperature, top_k, top_p, penalty, draw = settings[:, :, None].unbind(dim=1)
+def choose(
+    logits: Tensor, settings: Tensor, seen: Tensor | None, counts: Tensor | None = None, all_greedy: bool = False
+) -> Tensor:
+    """Logits (rows, vocabulary) to ids (rows,).
+
+    Only the penalties need `seen`, which marks the tokens of each row's prompt and reply, and `counts`, which says how
+    often its reply has used each.
+    """
+    temperature, top_k, top_p, repetition, presence, frequency, draw = settings[:, :, None].unbind(dim=1)
     is_finite = logits.sum(dim=1).isfinite()
     if seen is not None:
-        logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+        logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    if counts is not None:
+        logits = logits - presence * (counts > 0) - frequency * counts
     chosen = logits.argmax(dim=1)
     if not all_greedy:
         logits, tokens = logits.sort(dim=1, descending=True)

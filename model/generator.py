@@ -65,9 +65,10 @@ class Generator:
         shape = (config.num_hidden_layers, 2, rows, config.num_key_value_heads, capacity, config.head_size)
         self.cache = weight.new_zeros(shape)
         self.seen = weight.new_zeros((rows, config.vocab_size), dtype=torch.bool)
+        self.counts = weight.new_zeros((rows, config.vocab_size), dtype=torch.float32)
         # A graph reads and writes fixed addresses. Each row has its last token and that token's position.
         self.inputs = weight.new_zeros((rows, 2), dtype=torch.int64)
-        self.settings = weight.new_zeros((rows, 5), dtype=torch.float32)
+        self.settings = weight.new_zeros((rows, len(settings_of(Sampling(), 0))), dtype=torch.float32)
         self.chosen = weight.new_zeros(rows, dtype=torch.int64)
         self.cuda_graphs = cuda_graphs and not config.num_experts  # Routing changes the sizes at every step.
         self.recorder: Recorder | None = None
@@ -113,7 +114,7 @@ class Generator:
             if (last := self.active.pop()) and row < len(self.active):
                 self.active[row], length = last, len(last.prompt) + len(last.tokens)
                 self.cache[:, :, row, :, :length] = self.cache[:, :, len(self.active), :, :length]
-                self.seen[row] = self.seen[len(self.active)]
+                self.seen[row], self.counts[row] = self.seen[len(self.active)], self.counts[len(self.active)]
 
     def _prefill(self) -> tuple[list[Request], Tensor]:
         """Short prompts share a pass, padded on the right. Requests with the same prompt read it only once."""
@@ -133,11 +134,12 @@ class Generator:
         for layer, cache in zip(self.cache, caches, strict=True):
             layer[0, rows, :, :width], layer[1, rows, :, :width] = cache.keys[sources], cache.values[sources]
         self.seen[rows].zero_().scatter_(1, ids[sources], True)
+        self.counts[rows] = 0
         requests = self.active[rows]
         settings = torch.tensor(
             [settings_of(each.sampling, each.random.random()) for each in requests], device=self.device
         )
-        return requests, choose(logits, settings, self.seen[rows], _all_greedy(requests))
+        return requests, choose(logits, settings, self.seen[rows], all_greedy=_all_greedy(requests))
 
     def _decode(self) -> Tensor:
         active, count = self.active, len(self.active)
@@ -145,7 +147,10 @@ class Generator:
         self.inputs[:count] = torch.tensor(inputs)
         self.settings[:count] = torch.tensor([settings_of(each.sampling, each.random.random()) for each in active])
         length = 1 + max(position for _, position in inputs)
-        kinds = _all_greedy(active), any(each.sampling.repetition_penalty != 1 for each in active)
+        if penalised := any(each.sampling.has_penalty for each in active):
+            # Not in `_forward`, which a graph's rehearsal would run a second time.
+            self.counts.scatter_add_(1, self.inputs[:count, :1], self.counts.new_ones(count, 1))
+        kinds = _all_greedy(active), penalised
         if self.cuda_graphs:
             # A graph has fixed sizes, so they are rounded up. The extra rows compute what nobody reads.
             rows = min(self.rows, 1 << (count - 1).bit_length())
@@ -161,7 +166,8 @@ class Generator:
         caches = [RaggedCache(keys, values, positions, mask) for keys, values in self.cache[:, :, :rows, :, :length]]
         logits = self.output_layer(self.model.hidden_states(ids, caches, positions)[:, 0]).float()
         seen = self.seen[:rows].scatter_(1, ids, True)
-        self.chosen[:rows] = choose(logits, self.settings[:rows], seen if penalised else None, all_greedy)
+        marks, counts = (seen, self.counts[:rows]) if penalised else (None, None)
+        self.chosen[:rows] = choose(logits, self.settings[:rows], marks, counts, all_greedy)
 
     def _replay(self, key: tuple[int, int, bool, bool]) -> None:
         self.inputs[len(self.active) :] = 0

@@ -17,6 +17,10 @@ class Sampling:
     """Choose among the likeliest tokens that together hold this probability."""
     repetition_penalty: float = 1.0
     """Above 1, tokens already in the text become less likely."""
+    presence_penalty: float = 0.0
+    """Taken from the logit of each token that the reply has used. From -2 to 2."""
+    frequency_penalty: float = 0.0
+    """Taken from a token's logit for every time that the reply has used it. From -2 to 2."""
     seed: int | None = None
     """Makes the output repeatable."""
 
@@ -27,7 +31,13 @@ class Sampling:
             "--top_k must be 0 or more": self.top_k >= 0,
             "--top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
             "--repetition_penalty must be above 0": self.repetition_penalty > 0,
+            "--presence_penalty must be from -2 to 2": abs(self.presence_penalty) <= 2,
+            "--frequency_penalty must be from -2 to 2": abs(self.frequency_penalty) <= 2,
         }
         for rule, holds in rules.items():
             if not holds:
                 raise MindlingError(f"{rule}.")
+
+    @property
+    def has_penalty(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -53,6 +54,22 @@ def test_each_row_gets_the_greedy_text_of_transformers_whatever_its_neighbours(t
         requests = uneven_requests(20, temperature=0, repetition_penalty=penalty)
         assert finished(model, requests, rows=rows) == expected
         assert {request.finish for request in requests} == {"stop", "length"}
+
+
+def test_presence_and_frequency_penalties_follow_openais_formula_whatever_the_neighbours():
+    model, penalties = lively_model(), [(0, 0), (-1.5, 0), (0, -0.6), (2, -1), (2, 2)]
+    requests, expected = uneven_requests(15, temperature=0), []
+    for request, (presence, frequency) in zip(requests, penalties * 3, strict=True):
+        request.sampling = replace(request.sampling, presence_penalty=presence, frequency_penalty=frequency)
+        request.stop_ids, reply = (), []
+        for _ in range(request.sampling.max_new_tokens):
+            logits = model(torch.tensor([request.prompt + reply]))[0, -1].detach()
+            for token, count in Counter(reply).items():
+                logits[token] -= presence + count * frequency
+            reply.append(int(logits.argmax()))
+        expected.append(reply)
+    plain = [Request(each.prompt, replace(each.sampling, presence_penalty=0, frequency_penalty=0)) for each in requests]
+    assert finished(model, requests, rows=4) == expected != finished(model, plain)
 
 
 def test_a_seed_gives_the_same_sample_alone_and_in_a_batch_and_leaves_torchs_state_alone():
@@ -113,7 +130,9 @@ def test_damaged_weights_are_named():
         list(generate(model, [5], Sampling()))
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {"seed": 1, "repetition_penalty": 1.2}])
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"seed": 1, "repetition_penalty": 1.2, "frequency_penalty": -1}]
+)
 def test_replayed_steps_give_the_same_text(monkeypatch, settings):
     monkeypatch.setattr(generator_module, "Recorder", CpuRecorder)
     model, CpuRecorder.recorded, CpuRecorder.replayed = lively_model(), 0, 0
