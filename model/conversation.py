@@ -1,31 +1,14 @@
 """A conversation with a chat model: its history, and the part of it that fits the model's context."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
-from mindling.model.completion import Completion, Prompter, PromptTooLongError
+from mindling.model.completion import Prompter
 from mindling.model.generation import generate
 from mindling.model.gpt import GPT
 from mindling.model.replies import Reply
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.turns import Chat, Message, body_of
-
-
-def within_context(prompter: Prompter, chat: Chat, sampling: Sampling, thinking: bool | None) -> tuple[Completion, int]:
-    """Forget the oldest exchanges, whole, until the prompt leaves room for a reply. Also says how many turns went."""
-    system = tuple(message for message in chat.messages[:1] if message.role == "system")
-    turns, room = chat.messages[len(system) :], min(sampling.max_new_tokens, prompter.context // 2)
-    *earlier, last = sorted({0, *(index for index, message in enumerate(turns) if message.role == "user")})
-
-    def starting_at(first: int) -> Completion:
-        return prompter.prepare(Chat(system + turns[first:], chat.tools), sampling, thinking=thinking)[0]
-
-    for first in earlier:
-        with suppress(PromptTooLongError):
-            if (completion := starting_at(first)).request.sampling.max_new_tokens >= room:
-                return completion, first
-    return starting_at(last), last
 
 
 class Conversation:
@@ -60,13 +43,10 @@ class Conversation:
         """Stream the reply, sorted into its parts. One that is stopped early is remembered as far as it got."""
         asked = [*self.history, {"role": role, "content": text}]
         chat = Chat(tuple(Message(each["role"], each["content"]) for each in self.system + asked), self.tools)
-        completion, forgotten = within_context(self.prompter, chat, self.sampling, self.thinking)
+        (completion,) = self.prompter.prepare(chat, self.sampling, thinking=self.thinking, truncate=True)
         request, reader, answer = completion.request, completion.reader, {"role": "assistant", "content": ""}
-        self.history, self.reply_tokens, self.reply_limit = (
-            [*asked[forgotten:], answer],
-            0,
-            request.sampling.max_new_tokens,
-        )
+        self.history = [*asked[completion.dropped :], answer]
+        self.reply_tokens, self.reply_limit = 0, request.sampling.max_new_tokens
         try:
             for token in generate(self.model, request.prompt, request.sampling, request.stop_ids, self.cuda_graphs):
                 self.reply_tokens += 1

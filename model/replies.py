@@ -52,8 +52,14 @@ class Reply:
 class ReplyReader:
     """Holds back whatever may still turn out to be half a character, a tag or a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, opening: str | None = None, stops: Sequence[str] = ()) -> None:
-        """`opening` is what the prompt holds of the reply. With None, this is no chat, and tags are only text."""
+    def __init__(
+        self, tokenizer: Tokenizer, opening: str | None = None, stops: Sequence[str] = (), after: str = ""
+    ) -> None:
+        """`opening` is what the prompt holds of the reply. With None, this is no chat, and tags are only text.
+
+        `after` is the text that is being continued. The model is not shown the spaces at its end, so it writes them
+        again, and they are left out here.
+        """
         self.tokenizer, self.stops = tokenizer, [stop for stop in stops if stop]
         self.tags = {} if opening is None else TAGS
         # In some tokenizers the tags are special tokens, which decoding would leave out.
@@ -63,6 +69,9 @@ class ReplyReader:
         """Whether a stop string has ended the reply."""
         self.unchecked, self.unsorted, self.part, self.is_new_part = "", opening or "", "content", False
         self._sort(Reply(), final=False)
+        if self.part != "call":  # What is held back of the opening is the caller's own text.
+            self.unsorted = ""
+        self.spaces_due = len(after) - len(after.rstrip(" "))
 
     def read(self, ids: Sequence[int], final: bool = False) -> Reply:
         """What these ids add to the reply. `final` says that no more will come."""
@@ -73,6 +82,8 @@ class ReplyReader:
         return self.read_text(text + self.stream.end() if final else text, final)
 
     def read_text(self, text: str, final: bool = False) -> Reply:
+        while self.spaces_due and text:
+            text, self.spaces_due = (text[1:], self.spaces_due - 1) if text[0] == " " else (text, 0)
         added = Reply(raw=text)
         self.unsorted += text
         self._sort(added, final)
@@ -112,7 +123,7 @@ class ReplyReader:
         elif self.part == "call" and (call := _parse_call(text)):
             added.calls.append(call)
         else:
-            added.content += text.replace("<tool_call>", "")
+            added.content += text.replace("<tool_call>", "") if self.tags else text
 
 
 def _overlap(text: str, marks: Sequence[str]) -> int:

@@ -12,6 +12,7 @@ import pexpect
 import pytest
 import torch
 from parrot import ANSWERS, TOOL
+from serving import save_endless
 from support import mindling, tiny_model
 
 from mindling.model import conversation
@@ -108,6 +109,12 @@ def test_a_base_model_only_continues_text(save, base_model):
         result = mindling("chat", *flags)
         assert "only continues text" in result.err
         assert result.out == mindling("generate", *flags).out
+
+
+def test_a_space_at_the_end_of_a_text_changes_nothing(tmp_path, tokenizer):
+    flags = ("--model", save_endless(tmp_path, tokenizer, "pretrain"), "--temperature", 0, "--max_new_tokens", 20)
+    without, spaced = (mindling("generate", *flags, "--prompt", text).out for text in ("the cat", "the cat "))
+    assert spaced == without.removeprefix(" ") == mindling("chat", *flags, "--prompt", "the cat ").out
 
 
 def test_another_chat_format_is_refused(save):

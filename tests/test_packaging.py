@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,9 +9,10 @@ from importlib.machinery import PathFinder
 
 import pytest
 from packaging.requirements import Requirement
-from support import ROOT
+from support import ROOT, contents
 
 from mindling.cli import COMMANDS
+from mindling.commands.serve import EXTRA
 
 
 def run(*words, **settings):
@@ -34,6 +36,8 @@ def test_an_install_holds_only_mindling_and_trains_outside_the_checkout(tmp_path
         package = f"git+{source.as_uri()}"
     run(*pip, "install", *offline, "--no-compile", "--target", site, package)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"mindling", "bin"}
+    page = "mindling/serve/page"
+    assert contents(site / page) == contents(source / page) != {}
     for folder in ("train", "model", "tokenizer", "accelerate_configs"):
         files = {path.relative_to(source) for path in (source / folder).rglob("*.*")}
         assert {path.relative_to(site / "mindling") for path in (site / "mindling" / folder).rglob("*.*")} == files
@@ -60,6 +64,18 @@ def test_the_accepted_versions_hold_the_tested_ones_and_no_tokenizers_without_tr
     tested = dict(line.split("==") for line in (ROOT / "requirements.txt").read_text().splitlines() if "==" in line)
     assert {name for name, version in tested.items() if version in accepted[name]} == accepted.keys()
     assert "1.0.0" not in accepted["tokenizers"]
+
+
+def test_the_server_imports_only_what_its_extra_installs():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extra = {each.name: each.specifier for each in map(Requirement, project["optional-dependencies"]["serve"])}
+    lines = (ROOT / "requirements-serve.txt").read_text().splitlines()
+    tested = dict(line.split("==") for line in lines if "==" in line)
+    assert {name for name, version in tested.items() if version in extra[name]} == extra.keys() == set(EXTRA)
+    sources = [*(ROOT / "mindling/serve").glob("*.py"), ROOT / "mindling/commands/serve.py"]
+    imported = {name for path in sources for name in re.findall(r"(?m)^ *(?:from|import) (\w+)", path.read_text())}
+    declared = {"mindling", *extra, *(Requirement(each).name for each in project["dependencies"])}
+    assert extra.keys() <= imported - sys.stdlib_module_names <= declared
 
 
 def test_no_file_in_train_hides_a_module():

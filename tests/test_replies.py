@@ -9,8 +9,11 @@ import transformers
 from parrot import CALL, MINIMIND, reply, user
 from support import mindling, tiny_model, write_jsonl
 
+from mindling.model.completion import Prompter, PromptTooLongError
 from mindling.model.folder import load_model, save_model
 from mindling.model.replies import Reply, ReplyReader
+from mindling.model.sampling import Sampling
+from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.rows.chats import Chats
 
@@ -39,7 +42,9 @@ QWEN = (
         ("", "the cat sees 小猫 too", ["see you", "s 小猫"], ("the cat see", "", [])),
         ("<think>\n", "a\n\nb\n</think>\n\nyes\n\nno", ["\n\n"], ("yes", "a\n\nb", [])),
         ("", "the ca", ["cat"], ("the ca", "", [])),
-        (None, "<think>a</think>", [], ("<think>a</think>", "", [])),
+        (None, "<think>a</think><tool_call>", [], ("<think>a</think><tool_call>", "", [])),
+        ("so far\n", "and on", [], ("and on", "", [])),
+        ("so far <", "b>", [], ("b>", "", [])),
     ],
 )
 def test_token_by_token_gives_the_parts_of_the_whole(tokenizer, spelled_out, opening, text, stops, expected):
@@ -51,6 +56,26 @@ def test_token_by_token_gives_the_parts_of_the_whole(tokenizer, spelled_out, ope
     whole = ReplyReader(tokenizer, opening, stops).read(ids, final=True)
     assert (streamed.content, streamed.reasoning, streamed.calls) == expected
     assert (whole.content, whole.reasoning, whole.calls) == expected
+
+
+@pytest.mark.parametrize(
+    ("after", "written", "expected"),
+    [("a", " cat", " cat"), ("a ", " cat dog", "cat dog"), ("a ", ", b", ", b"), ("if a:\n  ", "    b", "  b")],
+)
+def test_spaces_that_ended_the_prompt_are_not_given_twice(tokenizer, after, written, expected):
+    reader = ReplyReader(tokenizer, after=after)
+    assert "".join(reader.read(tokenizer.encode(letter)).content for letter in written) == expected
+
+
+def test_a_long_prompt_of_long_tokens_fits_and_one_that_cannot_is_hardly_read(tokenizer, monkeypatch):
+    text = " river" * 3000
+    length = len(tokenizer.encode(text)) + 1
+    assert len(Prompter(tokenizer, length + 1).prepare(text, Sampling())[0].request.prompt) == length < len(text) / 4
+    read, encode = [], Tokenizer.encode_batch
+    monkeypatch.setattr(Tokenizer, "encode_batch", lambda self, texts: read.extend(texts) or encode(self, texts))
+    with pytest.raises(PromptTooLongError, match="over 200 tokens"):
+        Prompter(tokenizer, 100).prepare(text * 100, Sampling())
+    assert sum(map(len, read)) < len(text) * 2
 
 
 def test_half_a_character_at_the_end_is_left_out(tokenizer):

@@ -32,6 +32,19 @@ class Chat:
     tools: tuple[str, ...] = ()
     """Each is the JSON that describes a function."""
 
+    @property
+    def system(self) -> tuple[Message, ...]:
+        return tuple(message for message in self.messages[:1] if message.role == "system")
+
+    def exchange_starts(self) -> list[int]:
+        """Where each exchange begins, among the messages after the system prompt."""
+        rest = self.messages[len(self.system) :]
+        return sorted({0, *(index for index, message in enumerate(rest) if message.role == "user")})
+
+    def without_oldest(self, count: int) -> "Chat":
+        """The system prompt stays."""
+        return Chat(self.system + self.messages[len(self.system) + count :], self.tools)
+
 
 @dataclass(frozen=True, slots=True)
 class Turn:

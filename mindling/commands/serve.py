@@ -4,10 +4,12 @@ import importlib.util
 import ipaddress
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+import psutil
 
 from mindling.commands.running import LoadingOptions
 from mindling.console import say, shell_command, warn
@@ -15,7 +17,7 @@ from mindling.errors import MindlingError
 from mindling.model.sampling import Sampling
 from mindling.program import parse_flags
 
-EXTRA = ("fastapi", "uvicorn", "gradio")
+EXTRA = ("starlette", "uvicorn")
 USUAL_CONTEXT = 4096
 
 
@@ -26,11 +28,13 @@ class Options(LoadingOptions, Sampling):
     model: str
     """A run folder, a checkpoint, a model folder or a Hub id."""
     host: str = "127.0.0.1"
-    """The address to listen on. 0.0.0.0 lets other machines in."""
+    """The address to listen on. 0.0.0.0 lets in other machines that have the key."""
     port: int = 8000
     """0 takes any that is free."""
     api_key: str | None = None
-    """Guards the API, and is the page's password. $MINDLING_API_KEY keeps it out of the list of processes."""
+    """Guards the API and the page. $MINDLING_API_KEY hides it from other users. Beyond loopback, one is made."""
+    allow_origin: tuple[str, ...] = ()
+    """The addresses of web apps that may call the API, or of a proxy in front of it, such as http://localhost:3000."""
     max_context: int | None = None
     """The most tokens in a prompt with its reply. By default the model's context, up to 4096."""
     max_batch: int = 32
@@ -50,30 +54,37 @@ def main(args: Sequence[str]) -> None:
         raise MindlingError(
             "--max_batch must be at least 1, --max_queue 0, --max_context 2, and --port from 0 to 65535."
         )
-    if options.api_key == "":
+    if options.api_key is not None and not options.api_key.strip():
         raise MindlingError("--api_key is empty. Give a key, or leave the flag out.")
     if not is_installed():
         raise MindlingError(f"Serving needs more packages. In Mindling's folder, run `{install_command()}`.")
 
     import uvicorn
 
-    from mindling.serve.app import build_app
-    from mindling.serve.engine import Engine
+    from mindling.serve.gate import Access, origin_of
 
-    api_key = options.api_key or os.environ.get("MINDLING_API_KEY")
+    origins = tuple(map(origin_of, options.allow_origin))
+    given_key = (options.api_key or os.environ.get("MINDLING_API_KEY", "")).strip()
     with _listening(options.host, options.port) as listener:
+        from mindling.serve.app import build_app
+        from mindling.serve.description import describe
+        from mindling.serve.engine import Engine
+
+        is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        made_key = "" if given_key or is_private else secrets.token_hex(16)
         loaded = options.load(options.model)
         trained = loaded.model.config.max_position_embeddings
         context = min(options.max_context or USUAL_CONTEXT, trained)
         with Engine(loaded, context, options.max_batch, options.max_queue, options.cuda_graphs) as engine:
-            app = build_app(engine, _name_of(options.model), options, api_key)
+            access = Access(given_key or made_key, options.host, origins)
+            app = build_app(engine, describe(options.model, loaded, engine, options), options, access)
             if loaded.can_chat and not engine.can_chat:
                 warn("This model's chat template is not ChatML, so it is served as one that continues text.")
-            _announce(listener, bool(api_key))
+            _announce(listener, made_key)
             say(f"A prompt and its reply may have {context:,} tokens. Replies made at once: up to {engine.rows}.")
             settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1, ws="none")
             server = uvicorn.Server(settings)
-            # An open page never hangs up, and cutting it off at the end is no fault to report.
+            # Cutting off a reply at the end is no fault to report.
             logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
             server.run([listener])
 
@@ -93,16 +104,24 @@ def _listening(host: str, port: int) -> socket.socket:
         raise MindlingError(f"Cannot listen on {host}, port {port} ({error}). Try another --port or --host.") from None
 
 
-def _name_of(model: str) -> str:
-    """Clients see this, so it is no path of this machine."""
-    path = Path(model).expanduser().resolve()
-    return model if not path.exists() else path.parent.name if path.name == "model" else path.name
-
-
-def _announce(listener: socket.socket, has_key: bool) -> None:
+def _announce(listener: socket.socket, made_key: str) -> None:
+    """A key that the user gave is never printed. A browser does not send what follows `#`, so no log holds it."""
     host, port = listener.getsockname()[:2]
-    address = ipaddress.ip_address(host)
-    if not address.is_loopback and not has_key:
-        warn(f"Anyone who can reach port {port} of this machine can use the model. --api_key stops that.")
-    url = f"http://{'localhost' if address.is_unspecified else f'[{host}]' if address.version == 6 else host}:{port}"
-    print(f"The chat page is at {url}/ and the API at {url}/v1. Ctrl-C ends it.", flush=True)
+    is_everywhere, key = ipaddress.ip_address(host).is_unspecified, f"#key={made_key}" if made_key else ""
+
+    def url(name: str) -> str:
+        return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+
+    here = url("localhost" if is_everywhere else host)
+    lines = [f"The chat page is at {here}/{key} and the API at {here}/v1. Ctrl-C ends it."]
+    if is_everywhere:
+        lines += [f"From another machine: {url(address)}/{key}" for address in _network_addresses(listener.family)]
+    if made_key:
+        lines.append(f"The key is {made_key}, until the server ends. To keep one, set MINDLING_API_KEY.")
+    print(*lines, sep="\n", flush=True)
+
+
+def _network_addresses(family: socket.AddressFamily) -> list[str]:
+    found = [each for card in psutil.net_if_addrs().values() for each in card if each.family == family]
+    addresses = [ipaddress.ip_address(each.address) for each in found]
+    return [str(each) for each in addresses if not (each.is_loopback or each.is_link_local)]

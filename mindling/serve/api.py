@@ -7,82 +7,82 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
 
 from mindling.errors import MindlingError
-from mindling.model.completion import Completion, PromptTooLongError
+from mindling.model.completion import Completion
 from mindling.model.replies import Reply
 from mindling.model.sampling import Sampling
-from mindling.serve.engine import BusyError, Engine, GenerationError, Job
+from mindling.serve.engine import Engine, GenerationError, Job
+from mindling.serve.refusals import RefusedError, error_body
 from mindling.serve.schema import Body, ChatBody, TextBody
 
 Json = dict[str, Any]
+MOST_BODY_BYTES = 1 << 20
+# The second keeps nginx from holding a reply back until it is whole.
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def error_body(status: int, message: str, code: str | None = None, param: str | None = None) -> Json:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def routes(engine: Engine, description: Json, defaults: Sampling) -> list[Route]:
+    name = description["id"]
+    watchers: set[asyncio.Task[None]] = set()  # The event loop does not keep its tasks alive.
 
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [description]})
 
-def error_response(status: int, message: str, code: str | None = None, param: str | None = None) -> Response:
-    # Escaped to ASCII, since a message may quote half a character.
-    headers = {"Retry-After": "1"} if status == 429 else None
-    return Response(json.dumps(error_body(status, message, code, param)), status, headers, "application/json")
+    async def model(request: Request) -> Response:
+        if request.path_params["name"] != name:
+            raise RefusedError(404, f"The model here is {name}.", "model_not_found")
+        return JSONResponse(description)
 
-
-def refusal(request: Request, error: Exception) -> Response:
-    known = {
-        PromptTooLongError: (400, "context_length_exceeded"),
-        BusyError: (429, "queue_full"),
-        GenerationError: (500, None),
-    }
-    status, code = next((answer for kind, answer in known.items() if isinstance(error, kind)), (400, None))
-    return error_response(status, str(error), code)
-
-
-def routes(engine: Engine, name: str, defaults: Sampling) -> APIRouter:
-    router = APIRouter()
-    description = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mindling"}
-
-    @router.get("/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [description]}
-
-    @router.get("/models/{wanted:path}")
-    async def model(wanted: str) -> Response:
-        return (
-            JSONResponse(description)
-            if wanted == name
-            else error_response(404, f"The model here is {name}.", "model_not_found")
-        )
-
-    @router.post("/chat/completions")
-    async def chat(body: ChatBody, request: Request) -> Response:
+    async def chat(request: Request) -> Response:
         if not engine.can_chat:
             raise MindlingError("This model is a base model, or its template is not ChatML. Use /v1/completions.")
-        return await respond(body, request)
+        return await respond(ChatBody, request)
 
-    @router.post("/completions")
-    async def text(body: TextBody, request: Request) -> Response:
-        return await respond(body, request)
+    async def text(request: Request) -> Response:
+        return await respond(TextBody, request)
 
-    async def respond(body: Body, request: Request) -> Response:
-        engine.refuse_if_full()
-        job = engine.submit(await run_in_threadpool(body.prepare, engine.prompter, defaults))
+    async def respond(kind: type[Body], request: Request) -> Response:
+        sent = await _json_bytes(request)
+
+        def prepare() -> tuple[list[Completion], bool, bool]:
+            body = kind.parse(sent)
+            with_usage = bool((body.stream_options or {}).get("include_usage"))
+            return body.prepare(engine.prompter, defaults), bool(body.stream), with_usage
+
+        completions, streams, with_usage = await engine.prepare(prepare)
+        job = engine.submit(completions)
         watchers.add(watcher := asyncio.create_task(_cancel_on_leaving(request, job)))
         watcher.add_done_callback(watchers.discard)
-        writer = Writer(job, name, is_chat=isinstance(body, ChatBody))
-        if body.stream:
-            chunks = writer.chunks(with_usage=bool((body.stream_options or {}).get("include_usage")))
-            return StreamingResponse(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        writer = Writer(job, name, is_chat=kind is ChatBody)
+        if streams:
+            return StreamingResponse(writer.chunks(with_usage), headers=STREAM_HEADERS, media_type="text/event-stream")
         async for _ in job.events():
             pass
         return JSONResponse(writer.whole())
 
-    watchers: set[asyncio.Task[None]] = set()  # The event loop does not keep its tasks alive.
-    return router
+    return [
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/completions", text, methods=["POST"]),
+    ]
+
+
+async def _json_bytes(request: Request) -> bytearray:
+    # Any site's form can post the other types, without the browser asking this server first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise MindlingError("The body must be sent with the header Content-Type: application/json.")
+    sent = bytearray()
+    async for part in request.stream():
+        sent += part
+        if len(sent) > MOST_BODY_BYTES:
+            limit = f"{MOST_BODY_BYTES >> 20} MiB"
+            raise RefusedError(413, f"The request is over the limit of {limit}. Shorten it.", "request_too_large")
+    return sent
 
 
 async def _cancel_on_leaving(request: Request, job: Job) -> None:
@@ -101,6 +101,8 @@ class Writer:
             "created": int(time.time()),
             "model": model,
         }
+        if dropped := max(each.dropped for each in job.completions):
+            self.head["dropped_messages" if is_chat else "dropped_characters"] = dropped
 
     def whole(self) -> Json:
         choices = [

@@ -2,10 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from mindling.console import warn
 from mindling.errors import MindlingError
@@ -14,6 +15,8 @@ from mindling.model.completion import Completion, Prompter
 from mindling.model.folder import LoadedModel
 from mindling.model.generator import Generator, Request, rows_that_fit
 from mindling.model.replies import Reply
+
+Prepared = TypeVar("Prepared")
 
 
 class BusyError(MindlingError):
@@ -65,6 +68,7 @@ class Engine:
         self.generator = Generator(loaded.model, self.rows, context, cuda_graphs)
         self.most_requests = self.rows + max_queue
         self.accepted: list[Request] = []
+        self.preparer, self.preparing = ThreadPoolExecutor(1, "prepare"), 0
         self.inbox: SimpleQueue[Job | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._work, name="generate", daemon=True)
 
@@ -73,22 +77,32 @@ class Engine:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.preparer.shutdown(cancel_futures=True)
         self.inbox.put(None)
         self.thread.join()
 
-    def refuse_if_full(self, count: int = 1) -> None:
-        if count > self.most_requests:
-            raise MindlingError(f"This asks for {count} replies, and the limit is {self.most_requests}. Ask for fewer.")
-        self.accepted = [request for request in self.accepted if not request.finish]
-        if len(self.accepted) + count > self.most_requests:
-            raise BusyError(f"The server has its limit of {self.most_requests} replies in hand. Try again shortly.")
+    async def prepare(self, work: Callable[[], Prepared]) -> Prepared:
+        """Parsing and tokenizing cost memory, so requests take turns at it, and count as waiting meanwhile."""
+        self._refuse_if_full(1)
+        self.preparing += 1
+        try:
+            return await asyncio.wrap_future(self.preparer.submit(work))
+        finally:
+            self.preparing -= 1
 
     def submit(self, completions: Sequence[Completion]) -> Job:
         """Call this in the server's event loop."""
-        self.refuse_if_full(len(completions))
+        self._refuse_if_full(len(completions))
         self.accepted += [completion.request for completion in completions]
         self.inbox.put(job := Job(completions))
         return job
+
+    def _refuse_if_full(self, count: int) -> None:
+        if count > self.most_requests:
+            raise MindlingError(f"This asks for {count} replies, and the limit is {self.most_requests}. Ask for fewer.")
+        self.accepted = [request for request in self.accepted if not request.finish]
+        if len(self.accepted) + self.preparing + count > self.most_requests:
+            raise BusyError(f"The server has its limit of {self.most_requests} replies in hand. Try again shortly.")
 
     def _work(self) -> None:
         owners: dict[Request, tuple[Job, int]] = {}

@@ -1,64 +1,91 @@
-"""What every request passes first, for the page as for the API: the key, and the limit on its size."""
+"""What every request passes first: the name that it calls the server by, the site that sent it, and the key.
 
-import base64
+Listening on loopback keeps other machines out, but not the sites that are open in this machine's browser.
+"""
+
+import ipaddress
 import re
 import secrets
 from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mindling.serve.api import error_response
+from mindling.errors import MindlingError
+from mindling.serve.refusals import RefusedError
 
-MOST_BODY_BYTES = 1 << 20
-# Gradio can also store uploads, serve files and fetch addresses. The page needs none of that.
-GRADIO_ROUTES = re.compile(r"/gradio_api/(queue/(join|data)|cancel|reset/?|heartbeat/[\w-]+|info/?|app_id/?)")
+ORIGIN = re.compile(r"([a-z][a-z\d+.-]*)://([a-z\d_.-]+|\[[a-f\d:]+\])(:\d{1,5})?(?:[/?#].*)?")
+USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
+def origin_of(url: str) -> str:
+    """As a browser writes it in the Origin header."""
+    if not (match := ORIGIN.fullmatch(url.lower())):
+        raise MindlingError(f"--allow_origin {url} is not the address of one site. Write it as http://localhost:3000.")
+    scheme, name, port = match.groups("")
+    return f"{scheme}://{name}{'' if port == USUAL_PORTS.get(scheme) else port}"
+
+
+@dataclass(frozen=True)
+class Access:
+    key: str
+    """Empty if none is needed."""
+    host: str
+    origins: tuple[str, ...]
+
+    def check(self, method: str, headers: Headers, needs_key: bool) -> None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        # A site can point its own name at this machine (DNS rebinding). That gains it nothing if there is a key.
+        if not self.key and not self._is_own_name(_name_in(f"//{host}")):
+            cure = "Behind a proxy, start it with a key, or with --allow_origin and the proxy's address."
+            raise RefusedError(403, f"This server does not answer to the name {host!r}. {cure}", "foreign_host")
+        if method not in ("GET", "HEAD") and origin not in self.origins and _is_cross_site(headers):
+            cure = f"If you trust it, start the server with --allow_origin {origin or 'and its address'}."
+            raise RefusedError(403, f"This request comes from another site. {cure}", "foreign_origin")
+        if self.key and needs_key and not secrets.compare_digest(_key_in(headers), self.key.encode(errors="replace")):
+            raise RefusedError(401, "The API key is missing or wrong.", "invalid_api_key")
+
+    def _is_own_name(self, name: str) -> bool:
+        with suppress(ValueError):
+            ipaddress.ip_address(name)
+            return True  # An address is not looked up, so nobody can point it elsewhere.
+        known = {"localhost", self.host.lower(), *map(_name_in, self.origins)}
+        return name in known or name.endswith(".localhost")
+
+
+@dataclass(frozen=True)
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self.app, self.api_key = app, api_key
+    app: ASGIApp
+    access: Access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        headers, path = Headers(scope=scope), scope["path"]
-        if self.api_key and not secrets.compare_digest(_key_in(headers), self.api_key.encode(errors="replace")):
-            answer = error_response(
-                401, "The API key is missing or wrong. On the page, it is the password.", "invalid_api_key"
-            )
-            # This makes a browser ask for a name, which may be any, and a password.
-            answer.headers["WWW-Authenticate"] = (
-                "Bearer" if path.startswith("/v1") else 'Basic realm="Mindling", charset="UTF-8"'
-            )
-        elif path.startswith("/gradio_api/") and not GRADIO_ROUTES.fullmatch(path):
-            answer = error_response(404, "There is no such route.")
-        elif int(headers.get("content-length", 0)) > MOST_BODY_BYTES or (body := await _read(receive)) is None:
-            answer = error_response(
-                413, f"The request is over the limit of {MOST_BODY_BYTES >> 20} MiB.", "request_too_large"
-            )
-        else:
+        answer = self.app
+        if scope["type"] == "http":
+            # The page's files are the same for everyone, and it is the page that asks for the key.
+            is_api = scope["path"].startswith("/v1")
+            try:
+                self.access.check(scope["method"], Headers(scope=scope), needs_key=is_api)
+            except RefusedError as error:
+                answer = error.response() if is_api else PlainTextResponse(str(error), error.status)
+        await answer(scope, receive, send)
 
-            async def again() -> Message:
-                return body.pop(0) if body else await receive()
 
-            return await self.app(scope, again, send)
-        return await answer(scope, receive, send)
+def _name_in(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(url).hostname or ""
+    return ""
+
+
+def _is_cross_site(headers: Headers) -> bool:
+    """A browser says so itself, except over plain HTTP to another machine. Other programs send neither header."""
+    if site := headers.get("sec-fetch-site"):
+        return site != "same-origin"
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host", "").lower()
 
 
 def _key_in(headers: Headers) -> bytes:
     scheme, _, value = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "basic":
-        with suppress(ValueError):
-            return base64.b64decode(value).partition(b":")[2]
     return value.encode("latin-1") if scheme.lower() == "bearer" else b""
-
-
-async def _read(receive: Receive) -> list[Message] | None:
-    """None once it is over the limit. A body that is sent in chunks does not declare its size."""
-    parts, size = list[Message](), 0
-    while not parts or parts[-1].get("more_body"):
-        parts.append(await receive())
-        if (size := size + len(parts[-1].get("body", b""))) > MOST_BODY_BYTES:
-            return None
-    return parts
