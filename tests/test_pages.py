@@ -9,6 +9,7 @@ import pytest
 from consumers import memorize, with_template
 from parrot import ANSWERS, HTML, reply, user
 from playwright.sync_api import expect
+from runs import weights
 from serving import Relay, Server, browser, fits_its_width, save_endless, visit
 from support import mindling, tiny_model, write_jsonl
 
@@ -346,7 +347,7 @@ def test_a_reply_streams_and_ending_it_frees_the_model(open_page, tmp_path, toke
 
 def test_a_base_model_continues_alike_after_a_space_and_goes_on_past_its_context(open_page, tmp_path, tokenizer):
     with Server(save_endless(tmp_path, tokenizer, "pretrain", context=32), "--temperature", 0) as server:
-        page, written = open_page(server.url), []
+        page, written = open_page(server.url, 320), []
         expect(page.get_by_text("This is a base model")).to_be_visible()
         for text in ("the cat", "the cat ", "the dog"):
             box(page).fill(text)
@@ -354,13 +355,12 @@ def test_a_base_model_continues_alike_after_a_space_and_goes_on_past_its_context
             expect(last(page, ".mark")).to_contain_text("length limit")
             written.append(last(page, ".words").text_content())
         assert written[0] == written[1] != written[2]
+        assert_accessible(page)
         press(page, "Write more")
         expect(last(page, ".dropped")).to_be_visible()
         expect(last(page, ".mark")).to_contain_text("length limit")
-        assert last(page, ".words").text_content().removeprefix(written[2]) not in (
-            "",
-            last(page, ".words").text_content(),
-        )
+        longer = last(page, ".words").text_content()
+        assert longer.startswith(written[2]) and longer != written[2]
 
 
 def test_an_empty_chat_describes_the_model_and_offers_its_runs_prompts(open_page, tmp_path, command):
@@ -369,7 +369,8 @@ def test_an_empty_chat_describes_the_model_and_offers_its_runs_prompts(open_page
     with Server(run, "--max_new_tokens", 2) as server:
         page = open_page(server.url)
         expect(page.get_by_role("heading")).to_have_text("<b>run")
-        expect(page.locator("#facts")).to_contain_text(re.compile(r"It has 31K parameters.* Stages: sft\. 它有 3\.1万"))
+        thousands = round(sum(each.numel() for each in weights(run).values()) / 1000)
+        expect(page.locator("#facts")).to_contain_text(re.compile(f"{thousands}K parameters.* Stages: sft.*万个参数"))
         expect(page.get_by_role("group", name="Sample prompts").get_by_role("button")).to_have_text(["<b>cat", "小猫"])
         expect(page.get_by_label("Think first")).to_be_hidden()
         press(page, "小猫")
