@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from mindling.model.generator import Generator, Request, rows_that_fit
 from mindling.model.gpt import GPT
+from mindling.model.replies import ReplyReader
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import Tokenizer
 
@@ -13,7 +14,8 @@ USUAL_ROWS, FIRST_ROOM = 32, 2048
 
 
 def text_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    ids = tokenizer.encode(text)
+    # In training a space is part of the next word's token, so a prompt that ends with one is unlike any that it saw.
+    ids = tokenizer.encode(text.rstrip(" "))
     return [tokenizer.start_id, *ids] if tokenizer.has_start_token or not ids else ids
 
 
@@ -21,8 +23,10 @@ def continue_text(
     model: GPT, tokenizer: Tokenizer, prompt: str, sampling: Sampling, cuda_graphs: bool = False
 ) -> Iterator[str]:
     """Stream the text that follows `prompt`, in whole characters."""
+    reader = ReplyReader(tokenizer, after=prompt)
     ids = generate(model, text_prompt(tokenizer, prompt), sampling, tokenizer.stop_ids, cuda_graphs)
-    return tokenizer.decode_stream(ids)
+    yield from filter(None, (reader.read([token]).raw for token in ids))
+    yield from filter(None, [reader.read([], final=True).raw])
 
 
 def generate(

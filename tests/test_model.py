@@ -5,9 +5,10 @@ import torch
 from support import mindling, tiny_model
 from transformers import AutoModelForCausalLM
 
+from mindling.model.choosing import choose, settings_of
 from mindling.model.config import PRESETS
 from mindling.model.folder import load_model, save_model
-from mindling.model.generation import choose_token, generate
+from mindling.model.generation import generate
 from mindling.model.gpt import GPT
 from mindling.model.sampling import Sampling
 from mindling.model.threaded import project
@@ -77,9 +78,10 @@ def test_gradient_checkpointing_recomputes_the_same_gradient():
     ],
 )
 def test_sampling_settings(settings, allowed):
-    logits, generator = torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), torch.Generator().manual_seed(0)
+    logits, seen = torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), torch.arange(4) == 0
     sampling = replace(Sampling(temperature=1), **settings)
-    assert {choose_token(logits, [0], sampling, generator) for _ in range(200)} == allowed
+    rows = torch.tensor([settings_of(sampling, draw / 200) for draw in range(200)])
+    assert set(choose(logits.expand(200, -1), rows, seen).tolist()) == allowed
 
 
 def test_generate_prints_the_continuation_and_follows_its_seed(base_model):

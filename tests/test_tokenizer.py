@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from support import corpus, mindling, write_jsonl
 from transformers import AutoTokenizer
 
-from mindling.tokenizer.bpe import CHAT_TAGS, Tokenizer
+from mindling.tokenizer.bpe import CHAT_TAGS, TextStream, Tokenizer
 from mindling.train.data.rows import vocabulary
 
 FRAGMENTS = ["<|im_end|>", "<|endoftext|>", "<think>", "\r\n", "  ", "e\u0301", "\u2028", "\0", "🙂", "汉"]
@@ -26,7 +26,7 @@ def test_special_ids_and_chat_tags(tokenizer):
 def test_streaming_never_breaks_a_character(tokenizer):
     text = "龘齉🙂 and 鱻"
     assert len(tokenizer.encode(text)) > len(text)
-    assert "".join(tokenizer.decode_stream(tokenizer.encode(text))) == text
+    assert "".join(map(TextStream(tokenizer).step, tokenizer.encode(text))) == text
 
 
 def test_a_long_text_gets_the_ids_of_the_whole(tokenizer):

@@ -181,12 +181,6 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, show_special: bool = False) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=not show_special))
 
-    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Yield text as ids arrive, holding back a character until all its bytes are there."""
-        stream = TextStream(self)
-        yield from filter(None, map(stream.step, ids))
-        yield from filter(None, [stream.end()])
-
     def _id(self, token: str) -> int:
         if (index := self.backend.token_to_id(token)) is None:
             raise MindlingError(f"The tokenizer has no {token} token. Use one that has, or train one.")
