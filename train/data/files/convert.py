@@ -6,22 +6,19 @@ import gzip
 import io
 import lzma
 import math
-import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Self
 
 import pyarrow
-import xxhash
-from filelock import FileLock
 
-from mindling import __version__
 from mindling.console import Progress
 from mindling.errors import MindlingError
-from mindling.files import read_json, write_json, written_aside
+from mindling.files import read_json, write_json
+from mindling.train.data.files.cache import cached
 
 CHUNK_BYTES = 1 << 20
 MAX_ROW_BYTES = 32 << 20
@@ -58,24 +55,6 @@ def bad_row(reason: str) -> bytes:
     return BAD_ROW + reason.encode()
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mindling"
-    return Path(os.environ.get("MINDLING_CACHE") or default)
-
-
-def cached(path: Path, step: str, write: Callable[[Path], None]) -> Path:
-    """The file that `write` makes from `path`. Processes that want the same one wait for the first."""
-    status = path.stat()
-    key = (__version__, str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, step)
-    folder = cache_folder() / xxhash.xxh3_128_hexdigest(ascii(key).encode())
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "data").exists():
-            with written_aside(folder) as aside:
-                aside.mkdir()
-                write(aside / "data")
-    return folder / "data"
-
-
 def unpack(path: Path, name: str, kind: str, most_bytes: float = math.inf) -> Path:
     openers: dict[str, Callable[[BinaryIO], io.BufferedIOBase]] = {
         "gzip": lambda file: gzip.GzipFile(fileobj=file),
@@ -110,7 +89,9 @@ def transcode(path: Path, name: str, encoding: str, most_bytes: float = math.inf
     return _copy(path, encoding, f"Decoding {name}", chunks, most_bytes)
 
 
-def as_jsonl(path: Path, step: str, rows: Rows, notes: Notes | None = None, most_bytes: float = math.inf) -> Path:
+def as_jsonl(
+    origin: Path | Sequence[Path], step: str, rows: Rows, notes: Notes | None = None, most_bytes: float = math.inf
+) -> Path:
     """Write one row a line, and beside it each row's original line, so that a bad row can be found."""
     found = notes or Notes()
 
@@ -125,7 +106,7 @@ def as_jsonl(path: Path, step: str, rows: Rows, notes: Notes | None = None, most
         if found.remarks or found.parts or found.skipped:
             write_json(target.with_name("notes.json"), asdict(found))
 
-    return cached(path, f"{step} {most_bytes}", write)
+    return cached(origin, f"{step} {most_bytes}", write)
 
 
 def original_line(converted: Path, line: int) -> int:

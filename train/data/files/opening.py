@@ -7,11 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
 from mindling.console import Progress
 from mindling.errors import MindlingError
-from mindling.train.data.files import columnar, convert, detect, json_arrays, prose, tables, workbooks
+from mindling.train.data.files import cache, columnar, convert, detect, json_arrays, prose, tables, workbooks
 from mindling.train.data.files.convert import Notes, Rows
 from mindling.train.data.files.selection import MARKUP_SUFFIXES, suffix_of
 from mindling.train.data.files.sources import Source
@@ -34,6 +32,8 @@ class Recognised(NamedTuple):
     is_plain_text: bool = False
     depends_on: object = None
     """What else decides the conversion, and so belongs in its key in the cache."""
+    joined: Sequence[Path] = ()
+    """The files that the rows come from, if they are many."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,9 @@ class Opener:
     """Read files as the runs that record no version of the reader did."""
     most_bytes: float = math.inf
     """Convert no more than this of a file."""
+
+    def __post_init__(self) -> None:
+        cache.evict()
 
     def open(self, path: Path, was_named: bool = True) -> Source:
         name, notes = str(path), Notes()
@@ -54,13 +57,12 @@ class Opener:
 
     def pack(self, paths: Sequence[Path], name: str) -> Source:
         """Many small files as one source, so that from then on they cost no more than one large file."""
-        notes, stamps = Notes(), xxhash.xxh3_128()
-        for path in paths:
-            status = path.stat()
-            stamps.update(ascii((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-        packed = Recognised(paths[0], "small files", self._rows_of_all(paths, name, notes))
-        depends_on = stamps.hexdigest(), self.options.columns, self.options.text_unit, self.options.encoding
-        return self._source(name, packed._replace(depends_on=depends_on), notes, was_named=False)
+        notes = Notes()
+        packed = Recognised(paths[0], "small files", self._rows_of_all(paths, name, notes), joined=paths)
+        depends_on = self.options.columns, self.options.text_unit, self.options.encoding
+        source = self._source(name, packed._replace(depends_on=depends_on), notes, was_named=False)
+        cache.evict()
+        return source
 
     @cached_property
     def _known(self) -> set[str]:
@@ -70,7 +72,7 @@ class Opener:
         path, is_converted = found.path, found.rows is not None
         if found.rows is not None:
             step = f"{found.format} {self.options.text_key} {self.legacy} {found.depends_on}"
-            path = convert.as_jsonl(path, step, found.rows, notes, self.most_bytes)
+            path = convert.as_jsonl(found.joined or path, step, found.rows, notes, self.most_bytes)
             notes = Notes.beside(path)
         size = path.stat().st_size
         source = Source(name, path, size, found.format, found.is_plain_text, is_converted, notes=notes)

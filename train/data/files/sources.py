@@ -9,7 +9,7 @@ import xxhash
 
 from mindling.console import Progress, say
 from mindling.errors import MindlingError
-from mindling.train.data.files import convert
+from mindling.train.data.files import cache, convert
 
 FINGERPRINT_PLACES = 64
 
@@ -23,7 +23,7 @@ class Watch:
     digest: str
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     name: str
     """The file as the user knows it."""
@@ -45,6 +45,9 @@ class Source:
     notes: convert.Notes = field(default_factory=convert.Notes)
     is_partial: bool = False
     """Only its beginning was converted, for a quick look."""
+
+    def __post_init__(self) -> None:
+        cache.READERS[self] = self.path
 
     @property
     def parts(self) -> list[tuple[str, str]]:
@@ -74,7 +77,7 @@ class Source:
                     progress.advance(len(chunk))
             target.write_text(digest.hexdigest())
 
-        return convert.cached(self.path, f"digest {self.size}", write).read_text()
+        return cache.cached(self.path, f"digest {self.size}", write).read_text()
 
     def start_watching(self) -> None:
         self.watch = Watch(self.path.stat(), self.fingerprint(), self.digest())
