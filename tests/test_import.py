@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 import torch
 from consumers import lively_model, memorize
-from support import corpus, mindling, tiny_model
+from support import contents, corpus, mindling, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mindling.exchange.minimind import infer_config
@@ -34,11 +34,13 @@ def tokenizer():
 def run_import(tmp_path, tokenizer):
     tokenizer.save(tmp_path / "tokenizer")
 
-    def run(saved, *flags, tokenizer=tmp_path / "tokenizer", code=0):
+    def run(saved, *flags, tokenizer=tmp_path / "tokenizer", code=0, trust=True):
+        flags = (*flags, *["--trust_tokenizer"] * trust)  # Random weights know no language.
         file, out = tmp_path / "full_sft.pth", tmp_path / "out"
         file.write_bytes(saved) if isinstance(saved, bytes) else torch.save(saved, file)
+        before = contents(out)
         result = mindling("import", "--weights", file, "--tokenizer", tokenizer, "--out_dir", out, *flags, code=code)
-        assert code == 0 or "already exists" in result.err or not out.exists()
+        assert code == 0 or contents(out) == before
         return result
 
     return run
@@ -84,12 +86,14 @@ def test_preset_needs_no_flags_and_training_state_is_left_out(run_import, tmp_pa
     assert "--overwrite" in run_import(state, code=2).err
 
 
-def test_sample_reveals_a_wrong_tokenizer_of_the_right_size(run_import, tmp_path, tokenizer):
+def test_a_wrong_tokenizer_of_the_right_size_is_refused_before_anything_is_written(run_import, tmp_path, tokenizer):
     state = minimind_state(memorize(tiny_model(), [[1, *tokenizer.encode(PLAIN_TEXTS[0]), 2]], 80))
-    right = run_import(state, *HEADS, "--prompt", "今天")
+    right = run_import(state, *HEADS, "--prompt", "今天", trust=False)
     assert PLAIN_TEXTS[0].startswith(right.out[:12]) and "guessing" not in right.err
     Tokenizer.train([text[::-1] for text in [*corpus(400), *PLAIN_TEXTS * 2]], 400).save(tmp_path / "other")
-    wrong = run_import(state, *HEADS, "--prompt", "今天", "--overwrite", tokenizer=tmp_path / "other")
+    wrong = run_import(
+        state, *HEADS, "--prompt", "今天", "--overwrite", tokenizer=tmp_path / "other", trust=False, code=2
+    )
     assert not PLAIN_TEXTS[0].startswith(wrong.out[:12]) and "guessing" in wrong.err
 
 
@@ -139,6 +143,6 @@ def test_the_other_generations_tokenizer_is_refused(run_import, tmp_path, qk_nor
     backend.train_from_iterator(corpus(400), 350, special_tokens=specials, show_progress=False)
     Tokenizer(backend._tokenizer).save(tmp_path / "theirs")
     state, given = minimind_state(tiny_model(350, qk_norm=qk_norm)), {"tokenizer": tmp_path / "theirs"}
-    if qk_norm != (added == 36):
-        assert "whose ids mean other things" in run_import(state, *HEADS, **given, code=2).err
-    run_import(state, *HEADS, *["--trust_tokenizer"] * (qk_norm != (added == 36)), **given)
+    said = run_import(state, *HEADS, **given, trust=False, code=2).err
+    assert ("whose ids mean other things" in said) == (qk_norm != (added == 36))
+    run_import(state, *HEADS, **given)

@@ -39,7 +39,7 @@ class Options(RunningOptions):
     prompt: str = "中国的首都是"
     """The text that the sample continues."""
     trust_tokenizer: bool = False
-    """Accept a tokenizer that seems to be that of MiniMind's other generation."""
+    """Accept a tokenizer that seems to be the wrong one for these weights."""
     overwrite: bool = False
     """Replace an earlier model at --out_dir."""
 
@@ -60,7 +60,7 @@ def main(args: Sequence[str]) -> None:
     from mindling.exchange.destination import claim_folder
     from mindling.exchange.minimind import infer_config, read_minimind, refuse_mixed_generations
     from mindling.exchange.number_range import check_weights_fit
-    from mindling.exchange.tokenizer_check import show_sample
+    from mindling.exchange.tokenizer_check import refuse_wrong_tokenizer, show_sample
     from mindling.files import written_into
     from mindling.model.folder import model_from_weights, save_model
     from mindling.tokenizer.bpe import Tokenizer
@@ -81,10 +81,12 @@ def main(args: Sequence[str]) -> None:
     check_weights_fit(model, torch.float32)
     say(f"All {len(weights)} tensors are accounted for: {sum(w.numel() for w in model.parameters()):,} parameters.")
     _describe(config, preset, options)
+    show_sample(model.to(device), tokenizer, options.prompt)
+    if not options.trust_tokenizer:
+        refuse_wrong_tokenizer(model, tokenizer)
     with written_into(target, last="config.json") as folder:
         save_model(folder, model, tokenizer, [{"stage": "import", "data": [options.weights.name], "held_out": {}}])
     say(f"Wrote {options.out_dir}.")
-    show_sample(model.to(device), tokenizer, options.prompt)
 
 
 def _describe(config: ModelConfig, preset: str | None, options: Options) -> None:
