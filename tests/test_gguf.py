@@ -24,6 +24,7 @@ from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import CHAT_TAGS, END, PAD, SPLIT_PATTERN, START, Tokenizer
 from mindling.tokenizer.chat import ChatFormat
 from mindling.tokenizer.templates import our_template
+from mindling.tokenizer.turns import ThinkingSwitch
 
 # By default llama.cpp rounds its attention cache to f16, whatever the file holds.
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
@@ -224,6 +225,40 @@ def test_a_system_prompt_with_quotes_stays_text_in_the_modelfile(tmp_path, token
     assert "seed" not in before + after
     # Go's strings are escaped as Python's are.
     assert ast.literal_eval(re.search(r'{{ ("[^"]*") }}', template)[1]) == system
+
+
+NO_THOUGHT = "<think>\n\n</think>\n\n"
+SWITCHES = {
+    "no switch": None,
+    "minimind-3": ThinkingSwitch(NO_THOUGHT, "<think>\n", NO_THOUGHT, in_history=True, in_last=True),
+    "Qwen3": ThinkingSwitch("", "", NO_THOUGHT, in_history=False, in_last=True),
+}
+CHAT = [{"role": role, "content": text} for role, text in [("user", "cat"), ("assistant", "dog"), ("user", "bird")]]
+
+
+@pytest.mark.parametrize("kind", SWITCHES)
+def test_llama_cpp_prompts_and_samples_as_we_do_even_when_ollama_turns_thinking_on(tmp_path, tokenizer, kind):
+    tokenizer = replace(tokenizer, chat_template=our_template(None, SWITCHES[kind]))
+    chat, file = ChatFormat.of(tokenizer), export(tmp_path, tiny_model(), tokenizer)
+    with llama_server(file) as url:
+
+        def prompt(**switch):
+            return post(f"{url}/apply-template", messages=CHAT, chat_template_kwargs=switch)["prompt"]
+
+        ours = tokenizer.decode(chat.prompt_ids(CHAT)[1:], show_special=True)
+        assert prompt() == prompt(enable_thinking=True) == ours
+        assert prompt(open_thinking=True).endswith(f"assistant\n{chat.opening(thinking=True)}")
+        assert prompt(enable_thinking=False).endswith(f"assistant\n{chat.opening(thinking=False)}")
+        with urllib.request.urlopen(f"{url}/props") as response:
+            settings = json.load(response)["default_generation_settings"]["params"]
+    sampling = {"temperature": Sampling.temperature, "top_k": Sampling.top_k, "top_p": Sampling.top_p, "min_p": 0}
+    assert {name: settings[name] for name in sampling} == pytest.approx(sampling)
+    assert settings["samplers"].index("temperature") < settings["samplers"].index("top_p")
+    # Ollama offers thinking, and turns it on, for a template that has both tags.
+    template = gguf.GGUFReader(file).get_field("tokenizer.chat_template").contents()
+    assert ("<think>" in template and "</think>" in template) == (kind == "Qwen3")
+    modelfile = (tmp_path / "Modelfile").read_text()
+    assert "PARAMETER top_k 0\n" in modelfile and f'assistant\n{chat.opening()}"""' in modelfile
 
 
 def test_llama_quantize_makes_a_4_bit_file_that_still_chats(tmp_path, tokenizer):

@@ -49,19 +49,32 @@ CURE = (
 )
 
 
-def our_template(default_system: str | None, switch: ThinkingSwitch | None = None) -> str:
+def our_template(default_system: str | None, switch: ThinkingSwitch | None = None, for_gguf: bool = False) -> str:
+    """llama.cpp and Ollama set `enable_thinking` unasked, and Ollama offers thinking wherever it finds both tags.
+
+    So in a GGUF file, a model that does not think by default has the closing tag in two halves, and only
+    `open_thinking` makes it think.
+    """
+    hides_thinking = for_gguf and (switch is None or switch.unset != switch.on)
+
+    def literal(text: str) -> str:
+        quoted = json.dumps(text, ensure_ascii=False)
+        return quoted.replace("</think>", '</" + "think>') if hides_thinking else quoted
+
     template = files("mindling.tokenizer").joinpath("chat_template.jinja").read_text(encoding="utf-8")
-    value = "none" if default_system is None else json.dumps(default_system, ensure_ascii=False)
-    template = template.replace("default_system = none", f"default_system = {value}", 1)
+    template = template.replace("</think>", "</' + 'think>") if hides_thinking else template
+    if default_system is not None:
+        template = template.replace("default_system = none", f"default_system = {literal(default_system)}", 1)
     if switch is None:  # Other programs offer a switch wherever a template has its name.
         return template
-    unset, on, off = map(json.dumps, (switch.unset, switch.on, switch.off))
+    unset, on, off = map(literal, (switch.unset, switch.on, switch.off))
     wanted = f"({json.dumps(switch.in_last)} if loop.last else {json.dumps(switch.in_history)})"
     empty_thought = (
         f"        {{{{- {off} if {wanted} and not message.reasoning_content and '<think>' not in content -}}}}\n"
     )
+    asked = "open_thinking" if hides_thinking else "open_thinking if open_thinking is defined else enable_thinking"
     opening = (
-        "    {%- set thinking = open_thinking if open_thinking is defined else enable_thinking -%}\n"
+        f"    {{%- set thinking = {asked} -%}}\n"
         f"    {{{{- {unset} if thinking is not defined or thinking is none else ({on} if thinking else {off}) -}}}}\n"
     )
     template = template.replace(CONTENT_LINE, empty_thought + CONTENT_LINE, 1).removesuffix("{%- endif -%}\n")

@@ -16,13 +16,14 @@ from mindling.exchange.destination import claim_file, refuse_own_input
 from mindling.exchange.gguf_vocabulary import Vocabulary
 from mindling.exchange.number_range import check_weights_fit
 from mindling.exchange.ollama import claim_modelfile, modelfile_text
-from mindling.exchange.prompting import needs_start_token
+from mindling.exchange.prompting import gguf_chat_template, needs_start_token
 from mindling.files import written_aside
 from mindling.model.config import ModelConfig
 from mindling.model.folder import load_model
 from mindling.model.gpt import GPT
 from mindling.model.rope_scaling import RopeScaling, usual_attention_factor
 from mindling.model.rotary import slowdown
+from mindling.model.sampling import Sampling
 
 Storage = gguf.GGMLQuantizationType
 DTYPES = {
@@ -62,9 +63,9 @@ def export_gguf(
             _add_rope_scaling(writer, config)
             vocabulary.add_to(writer)
             writer.add_add_bos_token(needs_start_token(loaded))
-            # Ollama applies a template that it finds here, even to a base model.
-            if loaded.can_chat and tokenizer.chat_template is not None:
-                writer.add_chat_template(tokenizer.chat_template)
+            if template := gguf_chat_template(loaded):
+                writer.add_chat_template(template)
+            _add_sampling(writer, Sampling())
             _add_weights(writer, loaded.model, storage)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -93,6 +94,15 @@ def _add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
         writer.add_expert_feed_forward_length(config.intermediate_size)
+
+
+def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling) -> None:
+    """llama.cpp's own defaults cut off more tokens, and apply the temperature last."""
+    writer.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")
+    writer.add_sampling_temp(sampling.temperature)
+    writer.add_sampling_top_k(sampling.top_k)
+    writer.add_sampling_top_p(sampling.top_p)
+    writer.add_sampling_min_p(0.0)
 
 
 def _add_rope_scaling(writer: gguf.GGUFWriter, config: ModelConfig) -> None:

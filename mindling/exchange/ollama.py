@@ -29,6 +29,7 @@ def modelfile_text(loaded: LoadedModel, gguf_name: str) -> str:
         *_prompt_lines(loaded),
         f"PARAMETER num_ctx {min(loaded.model.config.max_position_embeddings, 8192)}",
         f"PARAMETER temperature {sampling.temperature}",
+        f"PARAMETER top_k {sampling.top_k}",
         f"PARAMETER top_p {sampling.top_p}",
         f"PARAMETER repeat_penalty {sampling.repetition_penalty}",
     ]
@@ -40,6 +41,7 @@ def _from_line(gguf_name: str) -> str:
 
 
 def _prompt_lines(loaded: LoadedModel) -> list[str]:
+    """Newer versions of Ollama pass over TEMPLATE for the GGUF file's chat template, which writes the same prompt."""
     if not loaded.can_chat:
         return ['TEMPLATE """{{ .Prompt }}"""']
     chat = chatml_format(loaded)
@@ -52,10 +54,15 @@ def _prompt_lines(loaded: LoadedModel) -> list[str]:
     first = "" if needs_start_token(loaded) else START
     later = "or $index (not $.System)" if in_template else "$index"
     opening = first or "{{ if " + later + " }}" + START + "{{ end }}"
-    turns = "{{ range $index, $turn := .Messages }}" + opening + "{{ .Role }}\n{{ .Content }}" + END + "\n{{ end }}"
+    content = "{{ .Content }}"
+    if chat.switch and chat.switch.in_history:
+        # A reply that begins with a thought of its own gets no empty one.
+        is_plain = 'and (eq .Role "assistant") (ne (printf "%.7s" .Content) "<think>")'
+        content = "{{ if " + is_plain + " }}" + chat.switch.off + "{{ end }}" + content
+    turns = "{{ range $index, $turn := .Messages }}" + opening + "{{ .Role }}\n" + content + END + "\n{{ end }}"
     if in_template:
         turns = "{{ if not .System }}" + f"{first}system\n{_go_string(system or '')}{END}\n" + "{{ end }}" + turns
-    lines = [f'TEMPLATE """{turns}{START}assistant\n"""', f'PARAMETER stop "{END}"']
+    lines = [f'TEMPLATE """{turns}{START}assistant\n{chat.opening()}"""', f'PARAMETER stop "{END}"']
     return lines if system is None or in_template else [*lines, f'SYSTEM """{system}"""']
 
 

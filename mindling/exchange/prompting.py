@@ -4,6 +4,7 @@ from mindling.errors import MindlingError
 from mindling.model.folder import LoadedModel
 from mindling.tokenizer.bpe import START
 from mindling.tokenizer.chat import ChatFormat
+from mindling.tokenizer.templates import our_template
 
 
 def chatml_format(loaded: LoadedModel) -> ChatFormat | None:
@@ -12,6 +13,13 @@ def chatml_format(loaded: LoadedModel) -> ChatFormat | None:
         return ChatFormat.of(loaded.tokenizer) if loaded.can_chat else None
     except MindlingError:
         return None
+
+
+def gguf_chat_template(loaded: LoadedModel) -> str | None:
+    """None for a base model, since Ollama would wrap every prompt in it."""
+    if chat := chatml_format(loaded):
+        return our_template(chat.default_system, chat.switch, for_gguf=True)
+    return loaded.tokenizer.chat_template if loaded.can_chat else None
 
 
 def needs_start_token(loaded: LoadedModel) -> bool:
