@@ -9,9 +9,10 @@ from mindling.errors import MindlingError
 from mindling.hubs import HUB_ID, MODELSCOPE, download_model
 from mindling.manifest import MANIFEST, STATE, TENSORS, find_damage, read_manifest
 
+STARTING_MODEL, PLAN_FILE = "starting-model", "plan.json"
 RUN_ENTRIES = (
     r"config(-edited.*)?\.toml|(metrics|samples)\.jsonl|curves\.png|checkpoints|(model|adapter|best)(-step-.*)?"
-    r"|tensorboard|(wandb|swanlab)(_id\.txt|_axis\.json)?"
+    rf"|{STARTING_MODEL}|tensorboard|(wandb|swanlab)(_id\.txt|_axis\.json)?"
 )
 TOKENIZER_FILES = ("config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
 SMALL_FILES = (*TOKENIZER_FILES, "*config.json", "training_record.json")
@@ -21,11 +22,9 @@ PICKLED_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 
 def locate(name: str | Path, flag: str = "--model", hub_files: tuple[str, ...] = MODEL_FILES) -> Path:
     path = Path(name).expanduser()
+    if is_hub_name(str(name)):
+        return download_model(str(name), flag, hub_files)
     if not path.exists():
-        # `runs/typo` looks like a Hub id too, but a mistyped path should not reach the network.
-        is_hub_id = re.fullmatch(HUB_ID, str(name)) and not (path.parent.is_dir() or path.parts[0] in ("runs", "out"))
-        if is_hub_id or str(name).startswith(MODELSCOPE):
-            return download_model(str(name), flag, hub_files)
         raise MindlingError(f"{flag} {name} does not exist. Give a run folder, a model folder or a Hub id (USER/NAME).")
     if (path / "model" / "config.json").is_file():
         return path / "model"
@@ -40,6 +39,13 @@ def locate(name: str | Path, flag: str = "--model", hub_files: tuple[str, ...] =
     # The checkpoint of a LoRA run holds only the adapter.
     only_adapter = not (path / "config.json").exists() and (path / "adapter" / "adapter_config.json").is_file()
     return path / "adapter" if only_adapter else path
+
+
+def is_hub_name(name: str) -> bool:
+    path = Path(name).expanduser()
+    # `runs/typo` looks like a Hub id too, but a mistyped path should not reach the network.
+    is_hub_id = re.fullmatch(HUB_ID, name) and not (path.parent.is_dir() or path.parts[0] in ("runs", "out"))
+    return not path.exists() and bool(is_hub_id or name.startswith(MODELSCOPE))
 
 
 def _newest_with_whole_model(checkpoints: list[Path], name: str) -> Path:
@@ -63,6 +69,11 @@ def is_run_folder(folder: Path) -> bool:
     except (OSError, ValueError):
         return False
     return config.keys() >= {"stage", "num_workers", "num_threads", "rollback_lr_factor"}
+
+
+def is_plan_folder(folder: Path) -> bool:
+    """Whether it is the out_dir of a plan."""
+    return (folder / PLAN_FILE).is_file() and b'"mindling_plan"' in (folder / PLAN_FILE).read_bytes()
 
 
 def made_by_run(name: str) -> bool:

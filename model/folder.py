@@ -1,8 +1,9 @@
 """The model folder: the one weight format, which stock `transformers` opens with no custom code."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from mindling.errors import MindlingError
 from mindling.files import read_json, write_json
-from mindling.locate import PICKLED_FILES, SMALL_FILES, checkpoint_folders, locate
+from mindling.locate import PICKLED_FILES, SMALL_FILES, STARTING_MODEL, checkpoint_folders, locate
 from mindling.model.config import MINIMIND_POSITIONS, MINIMIND_TRAINED, ModelConfig
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, adapter_settings, load_adapter, merged_weights
-from mindling.model.record import read_stages, write_stages
+from mindling.model.record import read_stages, was_taught_to_chat, write_stages
 from mindling.model.tensor_files import WEIGHT_FILES, read_weights, save_tensors, weight_file
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.chat import ChatFormat
@@ -34,8 +35,7 @@ class LoadedModel:
     @property
     def can_chat(self) -> bool:
         """A pretrained model carries a chat template for later, but has not learned to use it."""
-        last = self.stages[-1] if self.stages else {}
-        return self.tokenizer.chat_template is not None and bool(last.get("chats", last.get("stage") != "pretrain"))
+        return self.tokenizer.chat_template is not None and was_taught_to_chat(self.stages)
 
 
 def load_model(
@@ -122,7 +122,11 @@ def save_description(
     write_json(folder / "config.json", config.to_transformers() | ids | precision)
     stops = {"eos_token_id": sorted(tokenizer.stop_ids)} if len(tokenizer.stop_ids) > 1 else {}
     write_json(folder / "generation_config.json", ids | stops)
-    tokenizer.save(folder)
+    save_tokenizer_and_record(folder, tokenizer, stages)
+
+
+def save_tokenizer_and_record(folder: Path, tokenizer: Tokenizer, stages: Sequence[Mapping[str, Any]]) -> None:
+    tokenizer.save(folder, for_chat=tokenizer.chat_template is not None and was_taught_to_chat(stages))
     write_stages(folder, stages)
 
 
@@ -187,26 +191,40 @@ def _load_base(adapter: Path) -> LoadedModel:
     base = adapter_settings(adapter).get("base_model_name_or_path")
     if not base or Path(base).resolve() == adapter.resolve():
         raise MindlingError(f"The adapter names no base model. Set base_model_name_or_path in {settings}.")
-    stages = read_stages(adapter)
-    failure = (
-        f"The adapter in {adapter} was trained on other weights than {base} has now. Use its run's model/, "
-        f"which has them merged, or set base_model_name_or_path in {settings} to the weights as they were."
-    )
-    # An adapter from elsewhere has no record by which to recognise its base under another name.
-    for candidate in (base, *(earlier_versions(Path(base)) if stages else ())):
+    try:
+        return find_base(base, adapter, read_stages(adapter))
+    except MindlingError as error:
+        raise MindlingError(
+            f"The adapter in {adapter} has lost its base: {error} Use its run's model/, which has the two merged, "
+            f"or set base_model_name_or_path in {settings} to the weights as they were."
+        ) from error
+
+
+def find_base(name: str, near: Path, stages: list[dict[str, Any]]) -> LoadedModel:
+    """The weights on which the last of `stages` began. They were at `name`, and `near` is where that stage is now."""
+    failure = f"It was trained on other weights than {name} has now."
+    # Only weights that can be recognised are looked for in other places.
+    is_recognisable = len(stages) > 1 or any(stage.get("base_fingerprint") for stage in stages)
+    for place in dict.fromkeys((name, *(_other_places(name, near.resolve()) if is_recognisable else ()))):
         try:
-            if _is_base_of(stages, loaded := load_model(candidate)):
+            # A base has a shorter history. This also keeps an adapter from being tried as its own base.
+            may_be_base = place == name or len(read_stages(locate(place))) < len(stages)
+            if may_be_base and _is_base_of(stages, loaded := load_model(place)):
                 return loaded
         except MindlingError as error:
-            if candidate == base:
-                failure = f"The base model named in {settings} did not load: {error}"
+            failure = str(error) if place == name else failure
     raise MindlingError(failure)
 
 
-def earlier_versions(model: Path) -> list[Path]:
-    """Where a run that has been trained further still has the weights that it had."""
-    run = model.parent if model.name in ("model", "best") else model
-    return [*sorted(run.glob("model-step-*")), *sorted(run.glob("best-step-*")), *checkpoint_folders(run)]
+def _other_places(name: str, near: Path) -> Iterator[Path]:
+    """A run's own copy, the same path in a project that has moved, and what a run that went on has kept."""
+    around, parts = (near, *near.parents), PureWindowsPath(name).parts  # These end at either kind of slash.
+    moved = (folder.joinpath(*parts[first:]) for first in range(1, len(parts)) for folder in around)
+    for place in (*(folder / STARTING_MODEL for folder in around[:4]), Path(name), *moved):
+        run = place.parent if place.name in ("model", "best") else place
+        if os.path.isdir(run):  # noqa: PTH112, since Path.is_dir raises where a folder may not be entered.
+            yield from [place] if place.is_dir() and str(place) != name else []
+            yield from (*sorted(run.glob("model-step-*")), *sorted(run.glob("best-step-*")), *checkpoint_folders(run))
 
 
 def _is_base_of(adapter_stages: list[dict[str, Any]], base: LoadedModel) -> bool:

@@ -19,5 +19,11 @@ def read_stages(folder: Path) -> list[dict[str, Any]]:
     raise MindlingError(f"{folder / RECORD_FILE} has no list of stages. Copy it again, or delete it.")
 
 
+def was_taught_to_chat(stages: Sequence[Mapping[str, Any]]) -> bool:
+    """A model with no record is taken at its word: it chats if it has a chat template."""
+    last = stages[-1] if stages else {}
+    return bool(last.get("chats", last.get("stage") != "pretrain"))
+
+
 def write_stages(folder: Path, stages: Sequence[Mapping[str, Any]]) -> None:
     write_json(folder / RECORD_FILE, {"stages": list(stages)})

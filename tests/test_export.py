@@ -47,7 +47,7 @@ print(json.dumps({"version": transformers.__version__, "results": results}))
 def exports(tmp_path_factory, tokenizer):
     root = tmp_path_factory.mktemp("exports")
     for family, shape in SHAPES.items():
-        save_model(root / family, lively_model(**shape), with_template(tokenizer))
+        save_model(root / family, lively_model(**shape), with_template(tokenizer), [{"stage": "pretrain"}])
         for dtype in DTYPES:
             out = root / f"{family}-{dtype}"
             mindling("export", "--model", root / family, "--format", "hf", "--dtype", dtype, "--out", out)
@@ -65,7 +65,9 @@ def test_transformers_5_gives_the_same_logits_and_ids(exports, tokenizer, family
     torch.testing.assert_close(theirs.float()(IDS).logits, ours.to(DTYPES[dtype]).float()(IDS), atol=1e-3, rtol=0)
     # transformers 5 gives every Qwen2 model the normalizer of Qwen's own tokenizer.
     texts = [unicodedata.normalize("NFC", text) for text in TEXTS] if family == "qwen2" else TEXTS
-    assert AutoTokenizer.from_pretrained(folder)(texts)["input_ids"] == tokenizer.encode_batch(texts)
+    assert AutoTokenizer.from_pretrained(folder)(texts)["input_ids"] == [
+        [1, *ids] for ids in tokenizer.encode_batch(texts)
+    ]
 
 
 def test_transformers_4_gives_the_same_logits_and_ids(exports, tokenizer):
@@ -84,7 +86,7 @@ def test_transformers_4_gives_the_same_logits_and_ids(exports, tokenizer):
     answer = json.loads(process.stdout)
     assert answer["version"].startswith("4.57.")
     for folder, result in zip(folders, answer["results"], strict=True):
-        assert result["ids"] == tokenizer.encode_batch(TEXTS)
+        assert result["ids"] == [[1, *ids] for ids in tokenizer.encode_batch(TEXTS)]
         assert result["chat"] == ChatFormat.of(tokenizer).prompt_ids(MESSAGES)
         ours = load_model(folder).model(torch.tensor([result["ids"][1]]))
         torch.testing.assert_close(torch.tensor(result["logits"]), ours, atol=1e-3, rtol=0)

@@ -10,6 +10,7 @@ from runs import Process, assert_same_run, column, events, saved_steps
 from support import contents, corpus, mindling, write_jsonl
 
 from mindling.errors import MindlingError
+from mindling.files import write_json
 from mindling.model.folder import load_model
 from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.batching.pools import BatchMaker
@@ -155,7 +156,7 @@ def adapted(finished, tmp_path, command):
 
 def test_export_never_writes_over_what_it_reads(finished, adapted):
     before = contents(finished)
-    for model, out in [(finished, finished / "model"), (adapted / "adapter", finished / "model")]:
+    for model, out in [(finished, finished / "model"), (adapted / "adapter", adapted / "starting-model")]:
         assert "being exported" in mindling("export", "--model", model, "--out", out, "--overwrite", code=2).err
         gguf = ["--format", "gguf", "--out", out / "model.safetensors", "--overwrite"]
         assert "being exported" in mindling("export", "--model", model, *gguf, code=2).err
@@ -188,6 +189,10 @@ def test_an_adapter_gets_the_base_that_it_was_trained_on_or_none(finished, adapt
         record = json.loads((adapted / "adapter/training_record.json").read_text())
         del record["stages"][-1]["base_fingerprint"]
         (adapted / "adapter/training_record.json").write_text(json.dumps(record))
+    # The first release kept no copy of the base.
+    shutil.rmtree(adapted / "starting-model")
+    settings = json.loads((adapted / "adapter/adapter_config.json").read_text())
+    write_json(adapted / "adapter/adapter_config.json", settings | {"base_model_name_or_path": str(finished)})
     resume(finished, "--max_steps", 30)
     assert same_weights(adapted / "adapter", adapted)
     shutil.rmtree(finished / "model-step-000009")
@@ -206,13 +211,17 @@ def test_a_full_sft_run_resumes_without_its_base(finished, tmp_path, command, fa
     assert contents(tmp_path / "broken/model") == contents(tmp_path / "whole/model")
 
 
-def test_dpo_needs_its_reference_and_is_told_where_it_went(finished, tmp_path, command):
+def test_dpo_without_a_copy_of_its_reference_finds_where_it_went(finished, tmp_path, command):
     whole, broken = (command(tmp_path / name, "dpo", model=finished, **SHORT) for name in ("whole", "broken"))
     mindling(*whole)
     Process(broken, kill_at=5).wait(code=-9)
     resume(finished, "--max_steps", 12)
-    assert "model-step-" in resume(tmp_path / "broken", stage="dpo", code=2)
-    resume(tmp_path / "broken", "--model", finished / "model-step-000009", stage="dpo")
+    shutil.rmtree(tmp_path / "broken/starting-model", ignore_errors=True)
+    (finished / "model-step-000009").rename(tmp_path / "away")
+    shutil.rmtree(finished / "checkpoints")
+    assert "needs the weights that it began with" in resume(tmp_path / "broken", stage="dpo", code=2)
+    (tmp_path / "away").rename(finished / "model-step-000009")
+    resume(tmp_path / "broken", stage="dpo")
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
@@ -249,8 +258,16 @@ def test_best_outlives_its_checkpoint_and_its_adapters_outlive_its_name(tmp_path
     assert same_weights(tmp_path / "lora/adapter", tmp_path / "lora")
 
 
-def test_an_adapter_on_a_checkpoint_is_warned_of(stopped, tmp_path, command):
-    assert "mindling export" in mindling(*command(tmp_path / "l", "sft", model=stopped, lora_rank=2, max_steps=1)).err
+@pytest.mark.parametrize(("stage", "lora_rank"), [("sft", 2), ("dpo", 0)])
+def test_a_run_outlives_the_checkpoint_that_it_started_from(stopped, tmp_path, command, stage, lora_rank):
+    settings = {"model": stopped / "checkpoints/step-000003", "lora_rank": lora_rank, **SHORT}
+    mindling(*command(whole := tmp_path / "whole", stage, **settings))
+    Process(command(tmp_path / "broken", stage, **settings), kill_at=5).wait(code=-9)
+    resume(stopped, "--keep_checkpoints", 1)
+    assert not settings["model"].exists()
+    resume(tmp_path / "broken", stage=stage)
+    assert_same_run(tmp_path / "broken", whole)
+    assert same_weights(whole / "checkpoints/step-000009", whole)
 
 
 def test_patience_ends_a_run_that_no_longer_improves(tmp_path, overfitting):

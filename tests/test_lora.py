@@ -1,12 +1,13 @@
 """LoRA: the base stays as it was, and peft, transformers and our own loader agree on the result."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
-from support import corpus, mindling, write_jsonl
+from support import ROOT, corpus, mindling, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from mindling.model.folder import load_model
@@ -72,3 +73,31 @@ def test_peft_and_the_merged_model_give_our_logits(run, base_model):
     merged, by_adapter = AutoModelForCausalLM.from_pretrained(run / "model"), load_model(run / "adapter").model
     for logits in (peft(IDS).logits, merged(IDS).logits, by_adapter.logits(by_adapter.hidden_states(IDS))):
         torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5)
+
+
+def test_peft_finds_the_base_by_itself_after_its_run_has_gone_on(tmp_path, command):
+    mindling(*command(tmp_path / "base", max_steps=1))
+    mindling(*command(run := tmp_path / "run", "sft", model=tmp_path / "base", lora_rank=2, max_steps=2))
+    mindling("pretrain", "--out_dir", tmp_path / "base", "--resume", "--max_steps", 3)
+    theirs = AutoPeftModelForCausalLM.from_pretrained(run / "adapter")
+    torch.testing.assert_close(theirs(IDS).logits, load_model(run).model(IDS), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("base", ["a run", "a model folder"])
+def test_an_adapter_loads_after_its_project_has_moved(tmp_path, command, base_model, base):
+    model = tmp_path / "old/models/run"  # The same name as the adapter's own run, which is no base for it.
+    mindling(*command(model, max_steps=1)) if base == "a run" else shutil.copytree(base_model, model)
+    mindling(*command(tmp_path / "old/runs/run", "sft", model=model, lora_rank=2, max_steps=2))
+    run = (tmp_path / "old").rename(tmp_path / "new") / "runs/run"
+    merged = load_model(run).model(IDS)
+    shutil.rmtree(run / "model")
+    for name in (run, run / "adapter"):
+        assert torch.equal(load_model(name).model(IDS), merged)
+    mindling("sft", "--out_dir", run, "--resume", "--max_steps", 3)
+
+
+def test_a_stored_adapter_loads_after_its_project_has_moved(tmp_path):
+    project = shutil.copytree(ROOT / "tests/format_2_e1dcdfc", tmp_path / "moved")
+    base = AutoModelForCausalLM.from_pretrained(project / "pretrain/checkpoints/step-000004")
+    theirs = PeftModel.from_pretrained(base, project / "sft/checkpoints/step-000005/adapter")
+    torch.testing.assert_close(load_model(project / "sft").model(IDS), theirs(IDS).logits, rtol=0, atol=1e-5)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from consumers import lively_model
+from peft import AutoPeftModelForCausalLM
 from runs import assert_same_run
 from support import mindling
 
@@ -59,6 +60,12 @@ def test_training_keeps_it_through_a_resume_and_in_every_result(command, short, 
     assert YARN.items() <= json.loads((run / "model/config.json").read_text())["rope_parameters"].items()
     checkpoint = load_model(run / "checkpoints/step-000004").model(IDS)
     torch.testing.assert_close(checkpoint, stretched_by_transformers(run / "model")(IDS).logits, atol=1e-3, rtol=0)
+
+
+def test_peft_loads_an_adapter_stretched(command, short, tmp_path):
+    mindling(*command(run := tmp_path / "run", "sft", model=short, rope_scaling_factor=4, lora_rank=2, max_steps=2))
+    theirs = AutoPeftModelForCausalLM.from_pretrained(run / "adapter")
+    torch.testing.assert_close(theirs(IDS).logits, load_model(run).model(IDS), atol=1e-3, rtol=0)
 
 
 def test_wrong_uses_are_refused(command, short, tmp_path):

@@ -12,9 +12,9 @@ import numpy as np
 import tokenizers
 import xxhash
 from numpy.typing import NDArray
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from mindling.console import warn
+from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import read_json, write_json
 from mindling.locate import TOKENIZER_FILES, locate
@@ -75,7 +75,7 @@ class Tokenizer:
         backend.train_from_iterator((text[i : i + 2000] for text in texts for i in range(0, len(text), 2000)), trainer)
         backend.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in CHAT_TAGS])
         if (size := backend.get_vocab_size()) < vocab_size and not quiet:
-            warn(f"The text is too small for a vocabulary of {vocab_size:,}, so the tokenizer has {size:,} tokens.")
+            say(f"The text is too small for a vocabulary of {vocab_size:,}, so the tokenizer has {size:,} tokens.")
         return cls(backend)
 
     @classmethod
@@ -105,9 +105,17 @@ class Tokenizer:
         template = _read_template(file.with_name("chat_template.jinja"), settings)
         return cls(backend, token("bos_token", START, "<s>"), end, token("pad_token", PAD), template)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, for_chat: bool = False) -> None:
+        """`transformers` is told to add the start token, except for a chat model, whose template writes it."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        backend, template = tokenizers.Tokenizer.from_str(self.backend.to_str()), self.chat_template or ""
+        adds_a_token = backend.num_special_tokens_to_add(is_pair=False) > 0
+        if not for_chat and self.start_token and not adds_a_token:
+            start = {"id": "start", "ids": [self.start_id], "tokens": [self.start_token]}
+            backend.post_processor = processors.TemplateProcessing("start $A", "start $A $B:1", [start])
+        elif for_chat and adds_a_token and START in template and "bos_token" not in template:
+            backend.post_processor = None
+        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         settings = {
             # The one class name that transformers 4 and 5 both open without altering tokenizer.json.
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -24,14 +24,13 @@ tokenizer = AutoTokenizer.from_pretrained("{repo_id}")
 model = AutoModelForCausalLM.from_pretrained("{repo_id}")
 
 {prompt}
-inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
 output = model.generate(**inputs, max_new_tokens=64)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```
 
 Or with Mindling: `mindling {command} --model {name} --prompt "{example}"`"""
 CHAT_PROMPT = """messages = [{"role": "user", "content": "Hello!"}]
-prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"""
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
 
 
 def model_card(loaded: LoadedModel, repo_id: str, *, has_curves: bool) -> str:
@@ -63,8 +62,9 @@ def _usage(loaded: LoadedModel, name: str) -> str:
     about = {"name": name, "repo_id": name.removeprefix(MODELSCOPE), "library": library}
     if loaded.can_chat:
         return USAGE.format(**about, prompt=CHAT_PROMPT, command="chat", example="Hello")
-    start = "tokenizer.bos_token + " if loaded.tokenizer.has_start_token else ""
-    return USAGE.format(**about, prompt=f'prompt = {start}"Once"', command="generate", example="Once")
+    return USAGE.format(
+        **about, prompt='inputs = tokenizer("Once", return_tensors="pt")', command="generate", example="Once"
+    )
 
 
 def _shape(loaded: LoadedModel) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import remove, set_aside, write_json, written_aside
-from mindling.model.folder import load_model, save_description, save_model, stored_weights
+from mindling.model.folder import load_model, save_description, save_model, save_tokenizer_and_record, stored_weights
 from mindling.model.gpt import GPT
 from mindling.model.lora import (
     ADAPTER_CONFIG,
@@ -19,7 +19,7 @@ from mindling.model.lora import (
     lora_layers,
     save_adapter,
 )
-from mindling.model.record import read_stages, write_stages
+from mindling.model.record import read_stages
 from mindling.model.tensor_files import WEIGHT_FILES, save_tensors
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.checkpoint.snapshot import TensorFiles
@@ -33,6 +33,7 @@ class ModelWriter:
     stages: list[dict[str, Any]]
     """The model's record, with this run's stage last."""
     base_model: str | None
+    """The folder or the Hub id that an adapter names as its base."""
 
     def write_results(self, run: Path, state: ResumeState, better: Path | None) -> None:
         """`better` has weights that did better on the held-out rows than the weights do now."""
@@ -71,9 +72,8 @@ class ModelWriter:
         return [*self.stages[:-1], self.stages[-1] | so_far]
 
     def _describe_adapter(self, folder: Path, record: list[dict[str, Any]]) -> None:
-        self.tokenizer.save(folder)
+        save_tokenizer_and_record(folder, self.tokenizer, record)
         write_json(folder / ADAPTER_CONFIG, adapter_config(self.model, str(self.base_model)))
-        write_stages(folder, record)
 
 
 def result_step(folder: Path) -> int | None:

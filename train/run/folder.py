@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import set_aside, write_error, written_aside
-from mindling.locate import checkpoint_folders, is_run_folder
+from mindling.locate import STARTING_MODEL, checkpoint_folders, is_run_folder
 from mindling.train.checkpoint.files import newest_whole
 from mindling.train.checkpoint.journal import journal_path
 from mindling.train.hardware.processes import on_first_process
@@ -28,6 +28,7 @@ RUN_CONTENTS = (
     "model",
     "adapter",
     "best",
+    STARTING_MODEL,
     "curves.png",
 )
 
@@ -66,6 +67,19 @@ def lock_of(folder: Path) -> FileLock:
     return FileLock(folder / ".lock")
 
 
+def refuse_held(folder: Path) -> None:
+    if Path((lock := lock_of(folder)).lock_file).exists():
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise _busy(folder) from None
+        lock.release()
+
+
+def _busy(folder: Path) -> MindlingError:
+    return MindlingError(f"Another run is writing to {folder}. Stop it, or use another --out_dir.")
+
+
 @contextmanager
 def held(folder: Path) -> Iterator[None]:
     """The system frees the lock when its process dies, so a killed run never blocks its own resumption."""
@@ -74,7 +88,7 @@ def held(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
-        raise MindlingError(f"Another run is writing to {folder}. Stop it, or use another --out_dir.") from None
+        raise _busy(folder) from None
     except OSError as error:
         raise write_error(folder, error) from error
     try:

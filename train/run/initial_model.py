@@ -34,8 +34,8 @@ class InitialModel:
     """Of the weights, unless they are new."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The values of options that were left to a default."""
-    folder: Path | None = None
-    """Where the weights were found."""
+    loaded: LoadedModel | None = None
+    """The weights, unless they are new. `build` may change them."""
 
     @property
     def parameters(self) -> int:
@@ -135,4 +135,4 @@ def new_model(options: PretrainOptions, tokenizer: Tokenizer | None) -> InitialM
 
 def _starting_from(loaded: LoadedModel, build: Callable[[Tokenizer], GPT]) -> InitialModel:
     config, fingerprint = loaded.model.config, weights_fingerprint(loaded.model)
-    return InitialModel(build, loaded.tokenizer, config, loaded.stages, fingerprint, folder=loaded.folder)
+    return InitialModel(build, loaded.tokenizer, config, loaded.stages, fingerprint, loaded=loaded)
