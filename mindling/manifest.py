@@ -12,7 +12,7 @@ MANIFEST, STATE, TENSORS = "checkpoint.json", "training_state.json", "training_s
 
 
 def digests(folder: Path) -> dict[str, str]:
-    return {path.relative_to(folder).as_posix(): _digest(path) for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in folder.rglob("*") if path.is_file()}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -28,12 +28,14 @@ def find_damage(folder: Path, ignoring: Collection[str] = ()) -> str | None:
     if not isinstance(files := read_manifest(folder).get("files"), dict):
         return f"{MANIFEST} is missing or unreadable"
     try:
-        changed = [name for name, digest in files.items() if name not in ignoring and _digest(folder / name) != digest]
+        changed = [
+            name for name, digest in files.items() if name not in ignoring and file_digest(folder / name) != digest
+        ]
     except OSError as error:
         return f"a file is missing or unreadable ({error})"
     return f"{changed[0]} is not as it was written" if changed else None
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

@@ -42,12 +42,12 @@ def check_plan(plan: Plan, to_run: Sequence[Step], begun: Sequence[Step]) -> Non
     """Flags come first, as they take no time. Those that have `begun` own what is in their place already."""
     options = {}
     for step in to_run:
-        with _naming(step):
+        with naming(step):
             options[step.name] = _check_flags(step, is_ours=step in begun)
     weights, needed = dict[str, int](), 0
     for step in to_run:
         say(f"Checking [{step.name}].")
-        with _naming(step):
+        with naming(step):
             count = 0 if step.command == "tokenizer" else _count_weights(plan, step, options[step.name], weights)
             weights[str(step.result)], needed = count, needed + _bytes_needed(step, options[step.name], count)
             _check_data(plan, step, options[step.name])
@@ -56,7 +56,7 @@ def check_plan(plan: Plan, to_run: Sequence[Step], begun: Sequence[Step]) -> Non
 
 
 @contextmanager
-def _naming(step: Step) -> Iterator[None]:
+def naming(step: Step) -> Iterator[None]:
     try:
         yield
     except MindlingError as error:
@@ -109,11 +109,12 @@ def _count_weights(plan: Plan, step: Step, options: Any, known: dict[str, int]) 
 def _bytes_needed(step: Step, options: Any, weights: int) -> int:
     if not step.trains:
         return BYTES_A_WEIGHT * weights
-    # Beside the newest checkpoints, there are the best one and the one being written. Then come model/ and best/.
+    # Beside the newest checkpoints, there are the best one and the one being written. Then come model/ and best/,
+    # and perhaps a copy of the starting model.
     is_adapter = isinstance(options, TuneOptions) and options.lora_rank
     checkpoints = 0 if is_adapter else CHECKPOINT_COPIES * (options.keep_checkpoints + 2)
     written = sum(file.stat().st_size for file in options.out_dir.rglob("*.safetensors"))
-    return int(max(0, BYTES_A_WEIGHT * weights * (checkpoints + 2) - written))
+    return int(max(0, BYTES_A_WEIGHT * weights * (checkpoints + 3) - written))
 
 
 def _check_data(plan: Plan, step: Step, options: Any) -> None:
@@ -123,12 +124,12 @@ def _check_data(plan: Plan, step: Step, options: Any) -> None:
     if step.command == "tokenizer":
         Reader.open(options.data_path, AnyText(options.text_key), options).check()
     elif step.trains:
-        rows = _rows_of(options)
+        rows = rows_of(options)
         if options.data_path or options.val_path:
             RunData.open(options, rows).refuse_patience_without_held_out(options.patience)
 
 
-def _rows_of(options: TrainOptions) -> RowFormat[Any]:
+def rows_of(options: TrainOptions) -> RowFormat[Any]:
     if isinstance(options, GRPOOptions):
         rewards, tools = Rewards(options, code := UserCode()), Tools(options.tools, code)
         return Tasks(rewards.needs_answer, bool(rewards.users), tools.descriptions)

@@ -22,6 +22,7 @@ from mindling.errors import MindlingError
 from mindling.locate import is_run_folder
 from mindling.plan.steps import Step
 from mindling.program import EXIT_CODE_FILE
+from mindling.train.options.settings import saved_settings
 from mindling.train.run.folder import lock_of
 
 # With -P, a file in the plan's folder cannot hide a module.
@@ -57,7 +58,11 @@ def run_step(step: Step, more: dict[str, Any], heartbeat: Callable[[], None]) ->
         if step.trains:
             # In a file, a prompt that begins with a dash is still a prompt.
             assert step.result is not None
-            values = {key: value for key, value in (step.values | more).items() if key != "out_dir"}
+            values = {
+                key: value for key, value in (step.values | more).items() if key not in ("out_dir", "push_to_hub")
+            }
+            # The plan pushes, so that a failed upload costs only the upload. A run may have saved that flag, though.
+            values |= {"push_to_hub": ""} if "push_to_hub" in saved_settings(step.result) else {}
             config.write_text(tomli_w.dumps(values), encoding="utf-8")
             script = str(SCRIPTS / f"{step.command}.py")
             words = [*launcher_words(step), script, "--config", str(config), f"--out_dir={step.result}"]

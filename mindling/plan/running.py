@@ -1,105 +1,186 @@
 """Running a plan: check it, do each step that has not been done, and write the report."""
 
+import math
 import os
 import time
 from datetime import datetime, timedelta
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from mindling.console import say, warn
+from mindling.console import say
 from mindling.devices import choose_device, device_label
 from mindling.errors import DivergedError, MindlingError, StoppedError
+from mindling.exchange.hub import push_model
 from mindling.judge.page import refuse_to_replace
+from mindling.locate import checkpoint_folders, checkpoint_step
 from mindling.plan.budget import OVERHEAD_SECONDS, seconds_for
 from mindling.plan.checking import check_plan
 from mindling.plan.launching import run_step, wait_for_stage
 from mindling.plan.ledger import Entry, Ledger
 from mindling.plan.report import write_report
+from mindling.plan.state import note_end, note_start, review
 from mindling.plan.steps import Plan, Step
 from mindling.text import counted, duration
 from mindling.train.hardware.cpu import cores_per_process
-from mindling.train.run.folder import held
+from mindling.train.run.folder import held, refuse_held
+
+MINUTES_IN_A_YEAR = 365 * 24 * 60
 
 
 def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool = False, started: float = 0) -> Path:
     """Return the report. `command` is how the user runs this plan, and `started` is when, by `time.monotonic`."""
-    started, ledger, names = started or time.monotonic(), Ledger.open(plan.out_dir), [step.name for step in plan.steps]
+    started, names, report = (
+        started or time.monotonic(),
+        [step.name for step in plan.steps],
+        plan.out_dir / "report.html",
+    )
     if redo is not None and redo not in names:
         raise MindlingError(f"--redo {redo} is no step of {plan.name}. Its steps are {', '.join(names)}.")
-    first_redone = len(names) if redo is None else names.index(redo)
-    kept, redone, report = plan.steps[:first_redone], plan.steps[first_redone:], plan.out_dir / "report.html"
-    ledger.refuse_changes(kept, f"{command} --redo")
-    to_run = [step for step in kept if not ledger.is_finished(step)] + redone
     try:
         refuse_to_replace(report)
     except MindlingError:
         raise MindlingError(
             f"{report} exists, and is no report of Mindling's. Move it, or set another out_dir."
         ) from None
+    if not dry_run:
+        refuse_held(plan.out_dir)
+    ledger, first_redone = Ledger.open(plan.out_dir), len(names) if redo is None else names.index(redo)
+    for step in (step for step in plan.steps[:first_redone] if step.name in ledger.steps):
+        if not dry_run:
+            wait_for_stage(step)
+        review(step, ledger, plan.settings.max_minutes, f"{command} --redo")
+    to_run, afresh = _what_to_run(plan, ledger, plan.steps[first_redone:])
+    ledger.refuse_running(afresh)
     check_plan(plan, to_run, begun=[step for step in to_run if ledger.owns_result(step)])
+    end = started + _seconds_left(plan, ledger, afresh)
+    if stages := list(dropwhile(lambda step: not step.trains, to_run)):
+        _share(stages, None if stages[0] in afresh else ledger.steps.get(stages[0].name), end - started)
     if dry_run:
-        say(f"The plan is sound, and has {counted(len(to_run), 'step')} to run.")
+        to_do = [step for step in plan.steps if step in to_run or _is_to_be_pushed(step, ledger)]
+        say(f"The plan is sound, and has {counted(len(to_do), 'step')} to run.")
         return report
 
     with held(plan.out_dir):
-        ledger.set_aside(plan, redone)
-        spent = sum(ledger.steps[name].seconds for name in names if name in ledger.steps)
-        end = started + 60 * plan.settings.max_minutes - spent if plan.settings.max_minutes else None
+        ledger.set_aside(afresh)
         for number, step in enumerate(plan.steps, start=1):
-            done = "" if step in to_run else ", which has finished already"
+            done = "" if step in to_run or _is_to_be_pushed(step, ledger) else ", which has finished already"
             say(f"\n== Step {number} of {len(names)}: {step.name}{done} ==")
             if step in to_run:
-                _run(to_run[to_run.index(step) :], ledger, end, command)
+                _run(plan, to_run[to_run.index(step) :], ledger, end, command)
+            if _is_to_be_pushed(step, ledger):
+                _push(step, ledger, command)
+            if ledger.steps[step.name].cut_short_by:
+                say(f"The budget ended [{step.name}] early. With a higher max_minutes, it goes on from there.")
+        ledger.save()
         write_report(plan, ledger, report)
     return report
 
 
-def _run(remaining: list[Step], ledger: Ledger, end: float | None, command: str) -> None:
-    step, started = remaining[0], time.monotonic()
-    wait_for_stage(step)
-    has_begun, entry = step.name in ledger.steps, ledger.begin(step)
-    seconds_before, more = entry.seconds, dict[str, Any]()
+def _what_to_run(plan: Plan, ledger: Ledger, redone: list[Step]) -> tuple[list[Step], list[Step]]:
+    """The steps to run, and those of them that begin afresh, because they are redone or their model will be another."""
+
+    def with_unfinished(*more: Step) -> tuple[list[Step], list[Step]]:
+        unfinished = [step for step in plan.steps if step in more or not ledger.is_finished(step)]
+        afresh = [step for step in plan.steps if step in redone + plan.built_on(unfinished)]
+        return [step for step in plan.steps if step in unfinished + afresh], afresh
+
+    budget = plan.settings.max_minutes or math.inf
+    for step in plan.steps:
+        entry = ledger.steps.get(step.name)
+        if step in with_unfinished()[0] or not entry or entry.cut_short_by is None or entry.cut_short_by >= budget:
+            continue
+        to_run, afresh = with_unfinished(step)
+        left = _seconds_left(plan, ledger, afresh)
+        has_time = _seconds_for(to_run[to_run.index(step) :], entry, left) > OVERHEAD_SECONDS
+        if checkpoint_folders(Path(str(step.result))) and (has_time or not entry.cut_short_by):
+            say(f"[{step.name}] was cut short by the budget. It goes on, and whatever was built on it is made again.")
+            entry.finished = False
+        else:
+            entry.cut_short_by = plan.settings.max_minutes
+    return with_unfinished()
+
+
+def _seconds_left(plan: Plan, ledger: Ledger, afresh: list[Step]) -> float:
+    kept = [ledger.steps[step.name] for step in plan.steps if step.name in ledger.steps and step not in afresh]
+    return 60 * (plan.settings.max_minutes or math.inf) - sum(entry.seconds for entry in kept)
+
+
+def _run(plan: Plan, remaining: list[Step], ledger: Ledger, end: float, command: str) -> None:
+    step, started, more = remaining[0], time.monotonic(), dict[str, Any]()
+    seconds = _share(remaining, ledger.steps.get(step.name), end - started) if step.trains else math.inf
+    entry = note_start(step, ledger)
+    seconds_before = entry.seconds
 
     def note_time() -> None:
         entry.seconds = seconds_before + time.monotonic() - started
         ledger.save()
 
     if step.trains:
-        entry.hardware = _hardware(step)
-        more = {} if end is None else _time_limits(remaining, entry, end - started)
+        entry.hardware, more = _hardware(step), _time_limits(step, entry, seconds)
         # Behind the launcher, which sets this variable too, a stage could not tell that it is the user's wish.
         if os.environ.get("OMP_NUM_THREADS") == "1" and "num_threads" not in step.values:
             more["num_threads"] = 1
     elif step.command == "export":
         more = {"overwrite": True}  # The check has seen that nothing of the user's is in the way.
     note_time()
-    if code := 0 if has_begun and _has_its_result(step) else run_step(step, more, note_time):
+    if code := run_step(step, more, note_time):
         again = f"`{command}` goes on from there."
         if code > 128:
             raise StoppedError(f"The plan has stopped in [{step.name}]. {again}", code - 128)
         error = DivergedError if code == DivergedError.exit_code else MindlingError
         raise error(f"[{step.name}] has failed, and the lines above say why. When that is mended, {again}")
-    entry.finished = True
+    note_end(step, entry, plan.settings.max_minutes)
     note_time()
+    if entry.cut_short_by == 0 and plan.settings.max_minutes:
+        raise _out_of_time(step)
 
 
-def _has_its_result(step: Step) -> bool:
-    """A kill may come between a step's end and the ledger's note of it. These are written last, and all at once."""
-    last = "model" if step.trains else "tokenizer.json" if step.command == "tokenizer" else None
-    return bool(last and step.result and (step.result / last).exists())
+def _is_to_be_pushed(step: Step, ledger: Ledger) -> bool:
+    wanted = step.values.get("push_to_hub")
+    return bool(wanted) and ledger.steps[step.name].pushed_to != wanted
 
 
-def _time_limits(remaining: list[Step], entry: Entry, seconds_left: float) -> dict[str, Any]:
-    step = remaining[0]
-    # A stage that has been stopped gets what is left of its share.
-    seconds = seconds_for(remaining, seconds_left + entry.seconds) - entry.seconds
-    if seconds <= OVERHEAD_SECONDS:
-        warn("The plan's max_minutes leave this stage no time, so it makes a single update. Raise max_minutes.")
-    else:
-        say(f"It has up to {duration(seconds)} of the {duration(seconds_left)} left.")
+def _push(step: Step, ledger: Ledger, command: str) -> None:
+    try:
+        say(f"Pushed to {push_model(Path(str(step.result)).absolute(), step.values['push_to_hub'])}")
+    except MindlingError as error:
+        raise MindlingError(f"[{step.name}] is trained, but not uploaded: {error}\nOr run `{command}`.") from error
+    ledger.steps[step.name].pushed_to = step.values["push_to_hub"]
+    ledger.save()
+
+
+def _seconds_for(remaining: list[Step], entry: Entry | None, seconds_left: float) -> float:
+    """A stage that has been stopped gets what is left of its share."""
+    spent = entry.seconds if entry else 0
+    return seconds_for(remaining, seconds_left + spent) - spent if math.isfinite(seconds_left) else math.inf
+
+
+def _share(remaining: list[Step], entry: Entry | None, seconds_left: float) -> float:
+    """A stage with no time is not begun. One that was stopped near its deadline is still brought to its end."""
+    run, seconds = Path(str(remaining[0].result)), _seconds_for(remaining, entry, seconds_left)
+    was_stopped = entry and not entry.digest and any(map(checkpoint_step, checkpoint_folders(run)))
+    if seconds <= OVERHEAD_SECONDS and not was_stopped:
+        raise _out_of_time(remaining[0])
+    return seconds
+
+
+def _out_of_time(step: Step) -> MindlingError:
+    return MindlingError(
+        f"The plan's max_minutes leave no time for [{step.name}], since what earlier starts have taken stays spent. "
+        "Raise max_minutes or leave it out, and run the plan again."
+    )
+
+
+def _time_limits(step: Step, entry: Entry, seconds: float) -> dict[str, Any]:
+    if math.isinf(seconds):
+        # The share of an earlier budget would go on holding for a stage that has a length of its own.
+        has_length = step.values.keys() & {"epochs", "max_steps"} and "max_minutes" not in step.values
+        return {"max_minutes": MINUTES_IN_A_YEAR} if entry.max_minutes and has_length else {}
+    say(f"It has up to {duration(max(seconds, 0))}.")
     limits: dict[str, Any] = {"end_by": (datetime.now().astimezone() + timedelta(seconds=seconds)).isoformat()}
     # Pretraining goes over its data as often as the time allows. Fine-tuning keeps its length, lest it overfit.
     if step.command == "pretrain" and step.values.get("data_path") and "max_minutes" not in step.values:

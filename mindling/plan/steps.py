@@ -1,7 +1,7 @@
 """Reading a plan: its steps, the settings that each one gets, and how one step's result reaches the next."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from importlib.resources import files
 from pathlib import Path
@@ -57,6 +57,17 @@ class Plan:
     def made_by(self, name: str | None) -> Step | None:
         """The step whose result has this path."""
         return next((step for step in self.steps if name and step.result == Path(name)), None)
+
+    def built_on(self, makers: Sequence[Step]) -> list[Step]:
+        """The steps that take a result of the `makers`, directly or by way of another step."""
+        found, results = list[Step](), list[Path]()
+        for step in self.steps:
+            taken = [Path(step.values[key]) for key in ("model", "teacher", "tokenizer") if key in step.values]
+            if any(path.expanduser().resolve().is_relative_to(result) for path in taken for result in results):
+                found.append(step)
+            if step.result and step in (*makers, *found):
+                results.append(step.result.resolve())
+        return found
 
 
 def built_in_text(name: str) -> str:

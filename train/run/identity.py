@@ -1,16 +1,21 @@
-"""The facts about a run that may not change when it is resumed, and its line in the model's record."""
+"""All that a run is made from, by which it is resumed and a plan knows it, and its line in the model's record."""
 
+import ast
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from mindling.errors import MindlingError
 from mindling.hubs import HUB_ID
+from mindling.manifest import file_digest
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
 from mindling.text import counted
 from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.data.files.paths import list_files
+from mindling.train.data.rows.reader import Reader
 from mindling.train.objectives import Objective
 from mindling.train.options import TrainOptions
 from mindling.train.run.data import PIECE_BYTES, READER_VERSION, RunData
@@ -21,8 +26,17 @@ KEPT_ON_RESUME = (
     *("seed", "max_seq_len", "batch_size", "text_key", "columns", "data_weights", "optimizer"),
     *("lora_rank", "lora_alpha", "lora_targets", "rope_scaling_factor", "preset", *SHAPE_FLAGS, *EXPERT_FLAGS),
 )
-# Kept beside the identity, and not compared: the first command may be repeated although its size was fitted.
-ASKED_BATCH_SIZE = "batch size asked for"
+# For each flag that names files, where the identity has the digest of what they hold.
+INPUTS = {
+    "data_path": "data digests",
+    "val_path": "held-out digests",
+    "model": "starting model",
+    "tokenizer": "tokenizer",
+    "teacher": "teacher",
+}
+CODE, ASKED_BATCH_SIZE = "code digests", "batch size asked for"
+# A run goes on with other held-out rows, with a mended reward, and by its first command although its size was fitted.
+MAY_CHANGE = (INPUTS["val_path"], CODE, ASKED_BATCH_SIZE)
 FILES_RECORDED = 10
 # What a run had, if it began before these flags existed.
 UNSET: dict[str, Any] = {"--columns": [], "--data_weights": [], "--rope_scaling_factor": None}
@@ -35,7 +49,7 @@ def identity_of(options: TrainOptions, initial: InitialModel, tokenizer: Tokeniz
         "stage": options.stage,
         **{f"--{name}": list(value) if isinstance(value, tuple) else value for name, value in kept.items()},
         "data": [source.watch.fingerprint if source.watch else source.fingerprint() for source in data.reader.files],
-        "data digests": [source.watch.digest if source.watch else source.digest() for source in data.reader.files],
+        **file_digests(options, data.reader),
         PIECE_BYTES: data.piece_bytes,
         **({} if data.reader.inputs.legacy else {READER_VERSION: 2}),
         "tokenizer": tokenizer.fingerprint,
@@ -44,10 +58,46 @@ def identity_of(options: TrainOptions, initial: InitialModel, tokenizer: Tokeniz
     }
 
 
+def file_digests(options: TrainOptions, reader: Reader | None) -> dict[str, list[str]]:
+    """Of the data, the held-out data and the user's code. Without a `reader`, of those that can be had without it."""
+    found = {CODE: sorted(map(file_digest, _with_local_imports(code_files(options))))}
+    if options.val_path:
+        found[INPUTS["val_path"]] = list(map(file_digest, list_files(options.val_path, splits=False).files))
+    elif reader:
+        found[INPUTS["val_path"]] = [source.digest() for source in reader.inputs.validation]
+    return found | (data_digests(reader) if reader else {})
+
+
+def data_digests(reader: Reader) -> dict[str, list[str]]:
+    return {INPUTS["data_path"]: [source.watch.digest if source.watch else source.digest() for source in reader.files]}
+
+
+def code_files(options: TrainOptions) -> list[Path]:
+    specs = [*(getattr(options, "reward", None) or ()), *getattr(options, "tools", ())]
+    return [Path(spec.rpartition(":")[0]).expanduser() for spec in specs if ":" in spec]
+
+
+def _with_local_imports(files: list[Path]) -> set[Path]:
+    """A file of rewards may import the modules and packages beside it."""
+    found, waiting = set[Path](), [(file.parent, file) for file in files]
+    while waiting:
+        top, file = waiting.pop()
+        if file in found or not file.is_file():
+            continue
+        found.add(file)
+        with suppress(SyntaxError, ValueError):  # Then it imports nothing.
+            nodes = list(ast.walk(ast.parse(file.read_bytes())))
+            names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+            names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+            for name in {name.partition(".")[0] for name in names}:
+                waiting += [(top, each) for each in (top / f"{name}.py", *(top / name).rglob("*.py"))]
+    return found
+
+
 def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any], data_names: list[str]) -> None:
     """Compare what a run must keep in order to go on where it stopped."""
     differences, saved = [], {name: value for name, value in UNSET.items() if name in now} | dict(saved)
-    for name in (name for name in saved if saved[name] != now.get(name) and name != ASKED_BATCH_SIZE):
+    for name in (name for name in saved if saved[name] != now.get(name) and name not in MAY_CHANGE):
         if name == "data digests" and saved["data"] != now["data"]:
             continue
         if name in ("data", "data digests") and len(saved[name]) == len(now[name]):
@@ -57,10 +107,6 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any], data_names:
             differences.append(f"the data was {counted(len(saved[name]), 'file')}, and is now {len(now[name])}")
         elif name.startswith("--") or name == "stage":
             differences.append(f"{name} was {saved[name]}, and is now {now.get(name)}")
-        elif name == "starting model":
-            differences.append(
-                "the starting model has changed (a run that is trained further keeps it as model-step-N)"
-            )
         else:
             differences.append(f"the {name} has changed")
     if differences:

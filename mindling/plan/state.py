@@ -1,0 +1,124 @@
+"""Where each step stands: it has finished only if its result was made from what it would be made from now."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mindling.console import say
+from mindling.errors import MindlingError
+from mindling.manifest import file_digest
+from mindling.model.tensor_files import WEIGHT_FILES
+from mindling.plan.checking import naming
+from mindling.plan.inputs import MODEL_SETTINGS, present_inputs, recorded_inputs
+from mindling.plan.ledger import PLACES, Entry, Ledger, is_same_place, settings_of
+from mindling.plan.steps import Step
+from mindling.train.checkpoint.files import newest_whole, read_state
+from mindling.train.options.groups import ScheduleOptions
+from mindling.train.options.settings import saved_settings
+from mindling.train.progress import ResumeState, RunProgress
+from mindling.train.run.identity import CODE, INPUTS, MAY_CHANGE
+
+# These change nothing in a result, so a step that has one need not be run again for them.
+ABOUT_THE_LOGS = {"log_interval", "save_interval", "keep_checkpoints", "wandb_project"}
+ABOUT_THE_LOGS |= {"use_wandb", "use_swanlab", "use_tensorboard"}
+CHANGES = {
+    INPUTS["data_path"]: "its data has changed",
+    INPUTS["val_path"]: "its held-out data has changed",
+    CODE: "the code of its rewards or tools has changed",
+    MODEL_SETTINGS: "its starting model's config or chat template has changed",
+}
+
+
+def note_start(step: Step, ledger: Ledger) -> Entry:
+    entry = ledger.steps.setdefault(step.name, Entry({}))
+    entry.settings, entry.finished, entry.pushed_to = settings_of(step), False, None
+    entry.inputs = present_inputs(step, with_data=not step.trains)  # A stage records its own.
+    return entry
+
+
+def note_end(step: Step, entry: Entry, budget: float | None) -> None:
+    entry.inputs |= recorded_inputs(step)
+    entry.finished, entry.digest, entry.cut_short_by = True, _digest_of_result(step), None
+    if (updates := _updates_if_cut_short(step)) is not None:
+        entry.cut_short_by = budget if updates > 1 else 0
+
+
+def review(step: Step, ledger: Ledger, budget: float | None, redo_command: str) -> None:
+    """An unfinished stage takes new values as `--resume` does. Any other change needs the user's word."""
+    entry, is_in_place = ledger.steps[step.name], ledger.owns_result(step)
+    say(f"Comparing [{step.name}] with what it was made from.")
+    with naming(step):
+        digest = _digest_of_result(step) if is_in_place else None
+        # A kill may come between a step's end and the note of it. But an export may have found a file in its place.
+        if digest and not entry.digest and (entry.finished or step.command != "export"):
+            note_end(step, entry, budget)
+        in_checkpoint = recorded_inputs(step) if is_in_place and not entry.finished else {}
+        then, now = entry.inputs | in_checkpoint, present_inputs(step) if entry.finished or in_checkpoint else {}
+    flags = _changed_flags(entry, settings_of(step), then.keys() & now.keys())
+    inputs = [name for name in now if then.get(name, now[name]) != now[name]]
+    if entry.finished:
+        refused = [*flags.values(), *map(_described, inputs)]
+        if is_in_place and step.result and not (digest and digest == entry.digest):
+            refused.append(f"{_main_file(step)} is {'not the one that it made' if digest else 'gone'}")
+    else:
+        refused = [_described(name) for name in inputs if name not in MAY_CHANGE]
+        # A resumed run would take a flag that is left out from its own config.toml.
+        refused += [change for key, change in flags.items() if step.trains and key not in settings_of(step)]
+    if refused:
+        raise MindlingError(
+            f"[{step.name}] has changed since it ran: {'; '.join(refused)}. Put that back, or run it and the "
+            f"steps after it again with `{redo_command} {step.name}`, which keeps what they made in earlier/."
+        )
+    if entry.finished:
+        entry.settings, entry.inputs = settings_of(step), now | then
+    elif flags:
+        say(f"[{step.name}] has changed since it stopped: {'; '.join(flags.values())}.")
+
+
+def _changed_flags(entry: Entry, now: dict[str, Any], compared: set[str]) -> dict[str, str]:
+    """A file whose content is `compared` may have any name."""
+
+    def is_same(key: str, first: Any, second: Any) -> bool:
+        if key in now and key in entry.settings and INPUTS.get(key) in compared:
+            return True
+        return is_same_place(first, second) if key in PLACES else bool(first == second)
+
+    values = {key: (entry.settings.get(key), now.get(key)) for key in entry.settings | now}
+    return {
+        key: f"{key} was {_shown(first)}, and is now {_shown(second)}"
+        for key, (first, second) in values.items()
+        if not (is_same(key, first, second) or (entry.finished and key in ABOUT_THE_LOGS))
+    }
+
+
+def _described(name: str) -> str:
+    return CHANGES.get(name, f"its {name} has changed")
+
+
+def _shown(value: Any) -> str:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _main_file(step: Step) -> Path | None:
+    """It appears when the step ends, and all at once."""
+    if step.result is None or step.values.get("format") == "gguf":
+        return step.result
+    if step.command == "tokenizer":
+        return step.result / "tokenizer.json"
+    return (step.result / "model" if step.trains else step.result) / WEIGHT_FILES[0]
+
+
+def _digest_of_result(step: Step) -> str | None:
+    return file_digest(file) if (file := _main_file(step)) and file.is_file() else None
+
+
+def _updates_if_cut_short(step: Step) -> int | None:
+    """None unless a deadline has ended the stage before the length and the time that it was given itself."""
+    if not (step.trains and step.result and (checkpoint := newest_whole(step.result, quiet=True))):
+        return None
+    saved, limits = saved_settings(step.result), ("epochs", "max_steps", "max_minutes", "patience")
+    schedule = ScheduleOptions(**{key: saved[key] for key in limits if key in saved})
+    progress = RunProgress(schedule, ResumeState.from_json(read_state(checkpoint)["run"]))
+    had_its_time = "max_minutes" in step.values and progress.finished
+    return progress.step if progress.was_cut_short and not had_its_time else None
