@@ -50,7 +50,10 @@ def cached(origin: Path | Sequence[Path], step: str, write: Callable[[Path], Non
                 write_json(aside / ORIGIN, about)
                 for file in aside.iterdir():
                     file.chmod(0o600)
-        (entry / Path(_process_lock(entry.parent, os.getpid()).lock_file).name).touch(0o600)
+        for mark in entry.glob("*.reader"):
+            if not (entry.parent / mark.name).exists():
+                mark.unlink()
+        (entry / _own_mark(entry.parent, os.getpid())[0]).touch(0o600)
         os.utime(entry)
     return entry / "data"
 
@@ -75,11 +78,12 @@ def _private_folder() -> Path:
 
 
 @cache
-def _process_lock(folder: Path, pid: int) -> FileLock:
-    """The system frees it when this process ends. An entry that the process has used holds a file of the same name."""
-    lock = FileLock(folder / f"{pid}-{uuid.uuid4().hex}.reader", thread_local=False)
+def _own_mark(folder: Path, pid: int) -> tuple[str, FileLock]:
+    """A process leaves a mark in each entry that it uses, and holds a lock of that name until it ends."""
+    name = f"{pid}-{uuid.uuid4().hex}.reader"
+    lock = FileLock(folder / name, thread_local=False)
     lock.acquire()
-    return lock
+    return name, lock
 
 
 def _stamp(files: list[str]) -> str:
@@ -118,7 +122,7 @@ def _is_outgrown(entry: Path, about: dict[str, Any]) -> bool:
 
 def _is_being_read(entry: Path) -> bool:
     for name in (mark.name for mark in entry.glob("*.reader")):
-        if name == Path(_process_lock(entry.parent, os.getpid()).lock_file).name:
+        if name == _own_mark(entry.parent, os.getpid())[0]:
             gc.collect()  # A run that has ended may live on in a cycle.
             if entry / "data" in READERS.values():
                 return True
