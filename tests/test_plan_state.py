@@ -262,6 +262,17 @@ def test_a_stored_plan_goes_on_in_a_renamed_folder(stored):
     assert stored == ["sft", "export"] and column(Path("results/sft"), "event") == [(4, "resume")]
 
 
+def test_a_flag_that_a_stopped_stage_refused_can_be_taken_out_again(stored):
+    edit("plan.toml", "[sft]", "[sft]\nseed = 7")
+    assert "[sft] has failed" in mindling("run", "plan.toml", code=2).err
+    edit("plan.toml", "seed = 7", "")
+    edit("plan.toml", "eval_interval = 5\n\n[pretrain]", "[pretrain]\neval_interval = 5")
+    assert "ran: eval_interval was 5, and is now not set." in mindling("run", "plan.toml", code=2).err
+    edit("plan.toml", "[sft]", "[sft]\neval_interval = 5")
+    mindling("run", "plan.toml")
+    assert steps_of("sft") == 10
+
+
 @pytest.mark.parametrize(("file", "step"), [("text.jsonl", "pretrain"), ("faq.csv", "sft")])
 def test_a_stored_plan_knows_its_data(stored, file, step):
     edit(file)

@@ -13,6 +13,7 @@ from mindling.plan.steps import Step
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.checkpoint.files import newest_whole, read_state
 from mindling.train.data.files.hub import as_hub_path
+from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.paths import list_files
 from mindling.train.data.rows.formats import AnyText
 from mindling.train.data.rows.reader import Reader
@@ -54,7 +55,7 @@ def _present_files(step: Step) -> dict[str, Any]:
         if not has_data:
             return {}
         options = step.kind(**step.values)
-        return data_digests(Reader.open(options.data_path, AnyText(options.text_key), options))
+        return data_digests(Reader.of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
     options = options_from(step.kind, step.values)
     if not all(file.is_file() for file in code_files(options)):
         return {}

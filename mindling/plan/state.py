@@ -62,15 +62,14 @@ def review(step: Step, ledger: Ledger, budget: float | None, redo_command: str) 
             refused.append(f"{_main_file(step)} is {'not the one that it made' if digest else 'gone'}")
     else:
         refused = [_described(name) for name in inputs if name not in MAY_CHANGE]
-        # A resumed run would take a flag that is left out from its own config.toml.
-        refused += [change for key, change in flags.items() if step.trains and key not in settings_of(step)]
+        refused += [change for key, change in flags.items() if key not in step.values and _run_keeps(entry, key)]
     if refused:
         raise MindlingError(
             f"[{step.name}] has changed since it ran: {'; '.join(refused)}. Put that back, or run it and the "
             f"steps after it again with `{redo_command} {step.name}`, which keeps what they made in earlier/."
         )
     if entry.finished:
-        entry.settings, entry.inputs = settings_of(step), now | then
+        entry.settings, entry.inputs = settings_of(step), then | now
     elif flags:
         say(f"[{step.name}] has changed since it stopped: {'; '.join(flags.values())}.")
 
@@ -89,6 +88,13 @@ def _changed_flags(entry: Entry, now: dict[str, Any], compared: set[str]) -> dic
         for key, (first, second) in values.items()
         if not (is_same(key, first, second) or (entry.finished and key in ABOUT_THE_LOGS))
     }
+
+
+def _run_keeps(entry: Entry, key: str) -> bool:
+    """A resumed run takes a flag that is left out from its config.toml, unless it has never accepted that value."""
+    saved = saved_settings(entry.result) if entry.result else {}
+    is_path = key in (*INPUTS, "reward", "tools")  # The run saves those in full.
+    return key in saved and (is_path or saved[key] == entry.settings[key])
 
 
 def _described(name: str) -> str:
