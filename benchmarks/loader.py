@@ -33,7 +33,7 @@ def main() -> None:
     texts, reader = corpus.texts(), Reader.open([str(corpus.folder / "train.jsonl")], Documents(), DataOptions())
 
     def tokenizers_alone() -> int:
-        return sum(map(len, corpus.tokenizer.backend.encode_batch_fast(texts)))
+        return sum(map(len, corpus.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)))
 
     def loader(stream: Stream) -> int:
         stream.seek(stream.epoch + 1, [LanePosition()] * LANES)

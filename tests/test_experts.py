@@ -191,7 +191,10 @@ def test_minimind_3s_file_and_folder_load(tmp_path, tokenizer):
     state = {f"model.{name}": weight for name, weight in model.state_dict().items()}
     torch.save(state | {"lm_head.weight": model.output_weight.detach()}, tmp_path / "full_sft_32_moe.pth")
     files = ["--weights", tmp_path / "full_sft_32_moe.pth", "--tokenizer", tmp_path / "folder"]
-    assert "--num_experts_per_tok 1" in mindling("import", *files, "--out_dir", tmp_path / "imported").err
+    assert (
+        "--num_experts_per_tok 1"
+        in mindling("import", *files, "--trust_tokenizer", "--out_dir", tmp_path / "imported").err
+    )
     own = SHAPE | {
         "model_type": "minimind",
         "use_moe": True,

@@ -52,7 +52,7 @@ def test_one_command_gives_a_model_that_has_learned(launched):
 def test_eval_agrees_with_transformers_at_any_batch_size(launched, tmp_path):
     folder, texts = launched[0] / "model", corpus(12, seed=5, longest=10)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    sequences = [torch.tensor([[1, *tokenizer(text).input_ids, 2]]) for text in texts]
+    sequences = [torch.tensor([[*tokenizer(text).input_ids, 2]]) for text in texts]
     total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in sequences)
     count, size = sum(ids.numel() - 1 for ids in sequences), len("".join(texts).encode())
     expected = {"loss": total / count, "perplexity": math.exp(total / count), "tokens": count}

@@ -30,6 +30,7 @@ from mindling.train.run.data import RunData
 from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
 from mindling.train.run.initial_model import InitialModel, own_tokenizer
 from mindling.train.run.resolve import resolve
+from mindling.train.run.resuming import keep_base
 from mindling.train.run.stage import Stage
 from mindling.train.update import WeightUpdater
 
@@ -54,6 +55,7 @@ def build_run(
 
     accelerator = build_accelerator(options, processes.device, trackers(options, folder))
     torch.manual_seed(options.seed)
+    base = keep_base(stage, initial, folder, resumed=checkpoint is not None)
     model = initial.build(tokenizer).to(accelerator.device)
     model.gradient_checkpointing = options.gradient_checkpointing
     objective = stage.objective(model)  # Before the checkpoint's weights: DPO's reference is the initial model.
@@ -76,7 +78,7 @@ def build_run(
         guard=stage.guard(options, objective.spike_margin),
         metrics=Metrics(accelerator, options, folder),
         state=ResumeState(DataPosition([LanePosition()] * lanes)),
-        writer=ModelWriter(model, tokenizer, [*initial.stages, record], options.model),
+        writer=ModelWriter(model, tokenizer, [*initial.stages, record], base),
         identity=identity,
         held_out=held_out,
         probe_rows=None if stage.measure else data.probe_batches(*share),

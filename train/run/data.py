@@ -22,7 +22,7 @@ from mindling.train.data.batching.mixture import Mixture
 from mindling.train.data.batching.padding import group_examples
 from mindling.train.data.batching.pools import BatchMaker
 from mindling.train.data.files.blocks import Blocks
-from mindling.train.data.files.convert import cache_folder
+from mindling.train.data.files.cache import cache_folder
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, refuse_mostly_dropped

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path, PurePath
 
 from mindling.errors import MindlingError
-from mindling.locate import is_run_folder, made_by_run
+from mindling.locate import is_plan_folder, is_run_folder, made_by_run
 from mindling.train.data.files.hub import HubFiles, as_hub_path
 from mindling.train.data.files.selection import HIDDEN, reasons_to_skip, splits_of, was_data
 
@@ -87,10 +87,11 @@ def _match(pattern: str, top: Path, skipped: dict[str, str]) -> list[PurePath]:
     found = glob.glob(str(Path(pattern).expanduser().relative_to(top)), root_dir=top, recursive=True)  # noqa: PTH207
     if not found:
         raise MindlingError(f"{pattern} does not exist. Check the path; the current folder is {Path.cwd()}.")
-    is_run, names = cache(is_run_folder), []
+    is_run, is_plan, names = cache(is_run_folder), cache(is_plan_folder), []
     for name in (PurePath(each) for each in found if (top / each).is_file()):
         # A run's folder may lie inside the data's, and what the run writes there is not data.
-        if any(made_by_run(part.name) and is_run(top / part.parent) for part in (name, *name.parents)):
+        in_a_plan = any(is_plan(top / folder) for folder in name.parents[:-1])
+        if in_a_plan or any(made_by_run(part.name) and is_run(top / part.parent) for part in (name, *name.parents)):
             skipped[str(top / name)] = FROM_A_RUN
         else:
             names.append(name)

@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 from pathlib import Path
 
 from mindling.console import Progress
-from mindling.train.data.files import convert
+from mindling.train.data.files import cache, convert
 from mindling.train.data.files.blocks import LARGEST_BLOCK, Blocks, Line
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.documents import pieces_of
@@ -66,7 +66,7 @@ def _write_pieces(reader: Reader, index: int, long_lines: list[tuple[int, int]],
         target.with_name("unused.json").write_text(json.dumps({key: astuple(each) for key, each in unused.items()}))
 
     step = f"pieces {piece_bytes, source.size, source.is_plain_text, reader.format, reader.columns}"
-    return convert.cached(source.path, step, write)
+    return cache.cached(source.path, step, write)
 
 
 def _long_lines(source: Source, longest: int) -> list[tuple[int, int]]:
