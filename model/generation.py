@@ -55,10 +55,7 @@ def generate_batch(
         return
     capacity = max(len(each.prompt) + each.sampling.max_new_tokens for each in requests)
     generator = Generator(model, rows_that_fit(model, capacity, min(rows, len(requests))), capacity, cuda_graphs)
-    for request in requests:
-        generator.add(request)
-    while generator.is_busy:
-        yield from (request for request in generator.step() if request.finish)
+    yield from generator.complete(requests)
 
 
 def samples_of(prompt: Sequence[int], sampling: Sampling, stop_ids: Collection[int], count: int) -> list[Request]:

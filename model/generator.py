@@ -6,7 +6,7 @@ A prompt is read in one pass (the *prefill*), and its keys and values go into a 
 
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mindling.console import say
+from mindling.devices import caches_every_shape
 from mindling.errors import MindlingError
 from mindling.model.cache import RaggedCache
 from mindling.model.choosing import DAMAGED, NOT_FINITE, choose, settings_of
@@ -52,7 +53,7 @@ def rows_that_fit(model: GPT, capacity: int, wanted: int) -> int:
 
 
 class Generator:
-    """It may keep the weights in another layout, so make a new one after they have changed."""
+    """On a CPU it may keep the weights in another layout, so there make a new one after they have changed."""
 
     @torch.inference_mode()
     def __init__(self, model: GPT, rows: int, capacity: int, cuda_graphs: bool = False) -> None:
@@ -83,6 +84,13 @@ class Generator:
             raise MindlingError(f"A prompt needs from 1 to {self.capacity - 1:,} tokens, not {len(request.prompt):,}.")
         self.waiting.append(request)
         return request
+
+    def complete(self, requests: Iterable[Request]) -> Iterator[Request]:
+        """Yield each request as it finishes."""
+        for request in requests:
+            self.add(request)
+        while self.is_busy:
+            yield from (request for request in self.step() if request.finish)
 
     @torch.inference_mode()
     def step(self) -> list[Request]:
@@ -151,12 +159,16 @@ class Generator:
             # Not in `_forward`, which a graph's rehearsal would run a second time.
             self.counts.scatter_add_(1, self.inputs[:count, :1], self.counts.new_ones(count, 1))
         kinds = _all_greedy(active), penalised
-        if self.cuda_graphs:
-            # A graph has fixed sizes, so they are rounded up. The extra rows compute what nobody reads.
+        rows = count
+        if self.cuda_graphs or caches_every_shape(self.device):
+            # Both need few sizes, so they are rounded up. The extra rows compute what nobody reads.
             rows = min(self.rows, 1 << (count - 1).bit_length())
-            self._replay((rows, min(self.capacity, max(SHORTEST_GRAPH, 1 << (length - 1).bit_length())), *kinds))
+            length = min(self.capacity, max(SHORTEST_GRAPH, 1 << (length - 1).bit_length()))
+            self.inputs[count:] = 0
+        if self.cuda_graphs:
+            self._replay((rows, length, *kinds))
         else:
-            self._forward(count, length, *kinds)
+            self._forward(rows, length, *kinds)
         return self.chosen[:count]
 
     def _forward(self, rows: int, length: int, all_greedy: bool, penalised: bool) -> None:
@@ -170,7 +182,6 @@ class Generator:
         self.chosen[:rows] = choose(logits, self.settings[:rows], marks, counts, all_greedy)
 
     def _replay(self, key: tuple[int, int, bool, bool]) -> None:
-        self.inputs[len(self.active) :] = 0
         if key not in self.replays:
             try:
                 self.replays[key] = self._record(key)

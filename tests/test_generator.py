@@ -1,19 +1,17 @@
 """The batched generator, against `transformers` and against a model with no cache."""
 
 import random
-import subprocess
-import sys
 from collections import Counter
+from contextlib import redirect_stderr
 from dataclasses import replace
+from io import StringIO
 from itertools import islice
 
 import pytest
 import torch
 import transformers
-from cards import environment_with_cards
 from consumers import lively_model
 from recorder import CpuRecorder
-from support import ROOT
 
 from mindling.errors import MindlingError
 from mindling.model import generator as generator_module
@@ -147,16 +145,17 @@ def test_where_graphs_cannot_work_it_says_so_and_goes_on(capsys):
     assert capsys.readouterr().err.count("without CUDA graphs") == 1
 
 
+def texts_on_the_card():
+    model = lively_model().cuda()
+    with redirect_stderr(StringIO()) as said:
+        texts = [finished(model, uneven_requests(20, temperature=0), rows=6, cuda_graphs=on) for on in (False, True)]
+    return *texts, said.getvalue()
+
+
 @pytest.mark.gpu
-def test_real_graphs_give_the_same_text():
-    script = (
-        "from test_generator import *; model = lively_model().cuda();"
-        "a, b = (finished(model, uneven_requests(20, temperature=0), rows=6, cuda_graphs=on) for on in (False, True));"
-        "assert a == b"
-    )
-    where = {"env": environment_with_cards(), "cwd": ROOT / "tests"}
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **where)
-    assert result.returncode == 0 and "without CUDA graphs" not in result.stderr, result.stderr
+def test_graphs_on_a_card_give_the_same_text(card):
+    plain, replayed, said = card.call(texts_on_the_card)
+    assert replayed == plain and "without CUDA graphs" not in said
 
 
 def test_a_huge_limit_costs_nothing_and_a_full_cache_changes_nothing(monkeypatch):

@@ -5,6 +5,7 @@ from cards import environment_with_a_card, has_real_card
 from runs import assert_same_run, column, events, launch
 from support import mindling
 
+from mindling.model.generator import Generator
 from mindling.train.options.settings import saved_settings
 
 pytestmark = pytest.mark.gpu
@@ -62,7 +63,7 @@ def generated(*words):
 @pytest.mark.parametrize("graphs", [[], ["--cuda_graphs"]], ids=["plain", "graphs"])
 def test_generating_on_the_card_gives_the_text_of_the_cpu(parrot, card, graphs):
     text, notes = card.call(generated, "--model", parrot, "--device", "cuda", *graphs)
-    assert len(text) > len("the cat sees\n") and text == generated("--model", parrot)[0]
+    assert text.strip() and text == generated("--model", parrot)[0]
     assert "without CUDA graphs" not in notes
 
 
@@ -75,3 +76,28 @@ def test_sft_experts_distillation_and_grpo_train_in_fp16(tmp_path, command, card
     card.run(["grpo", *words, "--reward", "length", "repetition", "--kl_beta", 0.1])
     assert all(learned(tmp_path / run) for run in ("experts", "chat", "student"))
     assert "rollback" not in events(tmp_path / "policy") and len(column(tmp_path / "policy", "reward")) == 4
+
+
+def recordings_of(words):
+    record, sizes = Generator._record, []
+    Generator._record = lambda self, key: sizes.append(key) or record(self, key)
+    mindling(*words, "--device", "cuda")
+    return sizes
+
+
+def test_grpo_records_each_graph_once_and_they_see_the_new_weights(tmp_path, command, card):
+    recorded = {}
+    for name, graphs in (("plain", None), ("graphs", True)):
+        options = {
+            "max_steps": 4,
+            "max_new_tokens": 6,
+            "learning_rate": 0.03,
+            "dtype": "float32",
+            "cuda_graphs": graphs,
+        }
+        _, *words = command(tmp_path / name, "sft", **options)
+        recorded[name] = card.call(recordings_of, ["grpo", *words, "--reward", "length", "repetition"])
+    assert 0 < len(recorded["graphs"]) == len(set(recorded["graphs"]))
+    assert column(tmp_path / "graphs", "tokens") == column(tmp_path / "plain", "tokens")
+    norms = [dict(column(tmp_path / name, "grad_norm")) for name in recorded]
+    assert norms[0][3] > 0 and norms[1] == pytest.approx(norms[0], rel=0.01)

@@ -10,11 +10,14 @@ import psutil
 import pytest
 import torch
 from runs import assert_same_run, launch
-from support import mindling
+from support import mindling, tiny_model
 from updates import example
 
+from mindling.model import generator
 from mindling.model.config import PRESETS
+from mindling.model.generation import generate
 from mindling.model.gpt import GPT
+from mindling.model.sampling import Sampling
 from mindling.train.data.batching.batches import Batch
 from mindling.train.hardware import fast_path, memory
 from mindling.train.hardware.runner import MicroBatchRunner
@@ -97,6 +100,15 @@ def test_a_mac_meets_one_shape_for_each_width(tmp_path, command, monkeypatch):
         mindling(*command(tmp_path / name, max_steps=20))
     assert len(shapes["mac"]) <= 48 // 16 < 10 < len(shapes["cpu"])
     assert_same_run(tmp_path / "mac", tmp_path / "cpu", tolerance=1e-4)
+
+
+def test_a_mac_generates_the_same_text_in_one_shape(monkeypatch):
+    model, forward, shapes = tiny_model(), generator.Generator._forward, set()
+    texts = [list(generate(model, [5, 6], Sampling(max_new_tokens=20, seed=0)))]
+    monkeypatch.setattr(generator, "caches_every_shape", lambda _: True)
+    monkeypatch.setattr(generator.Generator, "_forward", lambda self, *key: shapes.add(key) or forward(self, *key))
+    assert [list(generate(model, [5, 6], Sampling(max_new_tokens=20, seed=0)))] == texts
+    assert len(shapes) == 1
 
 
 @pytest.mark.parametrize(

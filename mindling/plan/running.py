@@ -1,7 +1,6 @@
 """Running a plan: check it, do each step that has not been done, and write the report."""
 
 import math
-import os
 import time
 from datetime import datetime, timedelta
 from itertools import dropwhile
@@ -121,9 +120,6 @@ def _run(plan: Plan, remaining: list[Step], ledger: Ledger, end: float, command:
 
     if step.trains:
         entry.hardware, more = _hardware(step), _time_limits(step, entry, seconds)
-        # Behind the launcher, which sets this variable too, a stage could not tell that it is the user's wish.
-        if os.environ.get("OMP_NUM_THREADS") == "1" and "num_threads" not in step.values:
-            more["num_threads"] = 1
     elif step.command == "export":
         more = {"overwrite": True}  # The check has seen that nothing of the user's is in the way.
     note_time()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from mindling.model.generation import generate_batch
-from mindling.model.generator import Request
+from mindling.model.generator import Generator, Request, rows_that_fit
 from mindling.model.gpt import GPT
 from mindling.model.replies import Reply, ReplyReader
 from mindling.model.sampling import Sampling
@@ -43,19 +43,21 @@ class Episode:
         self.ids, self.written = self.ids + ids, self.written + [written] * len(ids)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Player:
     model: GPT
     format: ChatFormat
     tools: Tools
     options: GRPOOptions
+    kept: Generator | None = None
+    """A generator that holds recorded graphs. They read the weights where they lie, and so outlast an update."""
 
     def play(self, episodes: Sequence[Episode]) -> None:
         """Each round, all the episodes that are not over take a turn, in one batch."""
         waiting = list(episodes)
         for turn in range(self.options.max_turns):
             requests = [self._request(episode, turn) for episode in waiting]
-            list(generate_batch(self.model, requests, ROWS_AT_ONCE, bool(self.options.cuda_graphs)))
+            self._generate(requests)
             for episode, request in zip(waiting, requests, strict=True):
                 self._note(episode, request)
             may_go_on = bool(self.tools.functions) and turn + 1 < self.options.max_turns
@@ -64,6 +66,17 @@ class Player:
     @property
     def opening(self) -> str:
         return self.format.opening(self.options.thinking)
+
+    def _generate(self, requests: list[Request]) -> None:
+        if not (self.options.cuda_graphs and self.model.device.type == "cuda"):
+            list(generate_batch(self.model, requests, ROWS_AT_ONCE))  # Its cache is free again for the update.
+            return
+        length = self.options.max_seq_len
+        rows = rows_that_fit(self.model, length, ROWS_AT_ONCE)
+        # One that fails has unfinished requests in it, and is not kept.
+        generator, self.kept = self.kept or Generator(self.model, rows, length, cuda_graphs=True), None
+        list(generator.complete(requests))
+        self.kept = generator
 
     def _room(self, episode: Episode) -> int:
         options = self.options
