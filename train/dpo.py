@@ -6,7 +6,7 @@ from pathlib import Path
 from mindling.program import clear_errors
 from mindling.sample import sample_rows
 from mindling.train.options import DPOOptions
-from mindling.train.options.settings import parse_options
+from mindling.train.options.settings import parse_options, with_settings
 
 
 def dpo(options: DPOOptions) -> Path:
@@ -19,6 +19,7 @@ def dpo(options: DPOOptions) -> Path:
     from mindling.train.run.main import run_stage
     from mindling.train.run.stage import Stage
 
+    options = with_settings(options)
     stage = Stage(
         options=options,
         initial_model=model_to_tune,

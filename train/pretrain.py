@@ -6,7 +6,7 @@ from pathlib import Path
 from mindling.program import clear_errors
 from mindling.sample import sample_rows
 from mindling.train.options import PretrainOptions
-from mindling.train.options.settings import parse_options
+from mindling.train.options.settings import parse_options, with_settings
 
 
 def pretrain(options: PretrainOptions) -> Path:
@@ -19,6 +19,7 @@ def pretrain(options: PretrainOptions) -> Path:
     from mindling.train.run.main import run_stage
     from mindling.train.run.stage import Stage
 
+    options = with_settings(options)  # Fills in those of --config, or of a run that is resumed.
     stage = Stage(
         options=options,
         initial_model=model_to_pretrain,  # The GPT of model/gpt.py, with random weights.

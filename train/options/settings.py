@@ -4,7 +4,7 @@ import difflib
 import sys
 import tomllib
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -36,38 +36,46 @@ TYPE_NAMES = {"int_type": "a whole number", "bool_type": "true or false", "strin
 
 
 def parse_options(kind: type[Options], args: Sequence[str] | None) -> Options:
-    name = f"mindling {kind.stage}"
     words = sys.argv[1:] if args is None else args
     if {"-h", "--help"} & set(words):
         from mindling.train.options.help import help_text
 
         print(help_text(kind))
         sys.exit(0)
-    flags = parse_flags(kind, args, name)
-    values = read_config(kind, flags.config) if flags.config else {}
+    flags = parse_flags(kind, args, f"mindling {kind.stage}")
     # A flag counts as given even if it has its default value, which the parsed options cannot show.
-    given = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    given |= values.keys()
-    if getattr(flags, "preset", None) not in (None, values.get("preset")) and "preset" in values:
+    typed = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    return options_from(kind, {key: value for key, value in asdict(flags).items() if {key, f"no_{key}"} & typed})
+
+
+def with_settings(options: Options) -> Options:
+    """What the command line would make of the same choices. Every stage begins with this."""
+    return options_from(type(options), {name: getattr(options, name) for name in options.given})
+
+
+def options_from(kind: type[Options], flags: dict[str, Any]) -> Options:
+    flags = checked_values(kind, {key: _as_text(value) for key, value in flags.items()}, kind.__name__, kind.stage)
+    config = read_config(kind, flags["config"]) if flags.get("config") else {}
+    if "preset" in config and flags.get("preset", config["preset"]) != config["preset"]:
         # They spell out the other preset.
-        values = {key: values[key] for key in values if key not in SHAPE_FLAGS + EXPERT_FLAGS}
-    if flags.resume or values.get("resume"):
-        folder = flags.out_dir or values.get("out_dir") or newest_run(kind.stage)
-        if folder is not None and (folder / "config.toml").is_file() and is_run_folder(folder):
-            saved = read_config(kind, str(folder / "config.toml"))
-            values = {key: saved[key] for key in saved if key not in ABOUT_THE_MACHINE} | {"out_dir": folder} | values
+        config = {key: config[key] for key in config if key not in SHAPE_FLAGS + EXPERT_FLAGS}
+    given = config | flags
+    earlier = _resumed_settings(kind, given) if given.get("resume") else {}
     defaults = asdict(kind())
-    chosen = values | {key: value for key, value in asdict(flags).items() if value != defaults[key]}
-    values = _sample_settings(kind, chosen) | values
+    chosen = earlier | config | {key: value for key, value in flags.items() if value != defaults[key]}
+    values = _sample_settings(kind, chosen) | earlier | given
     if "batch_size" in given:
         values.setdefault("min_updates", 0)
-    options = parse_flags(kind, args, name, default=replace(kind(), **values))
-    return replace(options, fit=tuple(setting for setting in options.fit if setting not in given))
+    values["fit"] = tuple(setting for setting in values.get("fit", ()) if setting not in given)
+    return kind(**given).filled(**values)
 
 
-def options_from(kind: type[Options], values: dict[str, Any]) -> Options:
-    """What a new run makes of a config with these values."""
-    return kind(**_sample_settings(kind, values) | values)
+def _resumed_settings(kind: type[TrainOptions], given: dict[str, Any]) -> dict[str, Any]:
+    folder = given.get("out_dir") or newest_run(kind.stage)
+    if folder is None or not ((folder / "config.toml").is_file() and is_run_folder(folder)):
+        return {}
+    saved = read_config(kind, str(folder / "config.toml"))
+    return {key: saved[key] for key in saved if key not in ABOUT_THE_MACHINE} | {"out_dir": folder}
 
 
 def _sample_settings(kind: type[TrainOptions], chosen: dict[str, Any]) -> dict[str, Any]:
@@ -135,8 +143,15 @@ def newest_run(stage: str) -> Path | None:
     return max((config.parent for config in RUNS.glob(f"{stage}-*/config.toml")), default=None)
 
 
+def _as_text(value: Any) -> Any:
+    """Python's callers may give a `Path` wherever the command line takes the name of a file."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_text, value))
+    return str(value) if isinstance(value, Path) else value
+
+
 def _as_type(value: Any, hint: Any) -> Any:
     if get_origin(hint) is tuple:
-        value = tuple(value) if isinstance(value, list) else (value,)
+        value = tuple(value) if isinstance(value, list | tuple) else (value,)
     # Strictly, so that "3" does not pass for a number. But TOML can only spell a path as text.
     return TypeAdapter(hint).validate_python(value, strict=Path not in (hint, *get_args(hint)))

@@ -1,8 +1,8 @@
 """All the options of each stage: the shared groups, and the flags that are the stage's own."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal, Self
 
 from mindling.errors import MindlingError
 from mindling.model.config import EXPERT_FLAGS, PRESETS, SHAPE_FLAGS, ModelConfig
@@ -44,6 +44,24 @@ class TrainOptions(
     """The file in train/recipes/ whose settings suit the stage's built-in sample."""
     main_flags: ClassVar[tuple[str, ...]] = ("model", "data_path", "columns", *USUAL_FLAGS, "sample_prompts")
     """Those that `--help` shows first."""
+
+    def __new__(cls, **values: Any) -> Self:
+        """Note which settings were chosen. They win over a recipe and are never fitted, even at their default value."""
+        options, defaults = super().__new__(cls), {field.name: field.default for field in fields(cls)}
+        if values.keys() >= defaults.keys():  # `dataclasses.replace` names every field, chosen or not.
+            values = {name: value for name, value in values.items() if value != defaults.get(name)}
+        vars(options)["_given"] = frozenset(name for name, value in values.items() if value is not None)
+        return options
+
+    @property
+    def given(self) -> frozenset[str]:
+        return frozenset(vars(self)["_given"])
+
+    def filled(self, **values: Any) -> Self:
+        """A copy with values that Mindling has worked out, and which so do not count as chosen."""
+        copy = replace(self, **values)
+        vars(copy)["_given"] = self.given
+        return copy
 
     @property
     def fewest_rows(self) -> int:
@@ -179,8 +197,9 @@ class GRPOOptions(TuneOptions):
     default_rate = 2e-5
     main_flags = ("model", "data_path", "reward", "num_generations", "max_new_tokens", *USUAL_FLAGS)
 
-    reward: tuple[str, ...] = ("exact_answer",)
-    """FILE.py:FUNCTION, exact_answer, contains_answer, final_number, thinking_format, tool_call, length, repetition."""
+    reward: tuple[str, ...] = ()
+    """FILE.py:FUNCTION, exact_answer, contains_answer, final_number, thinking_format, tool_call, length, repetition.
+    By default, final_number or exact_answer, whichever suits the data's answers."""
     reward_weights: tuple[float, ...] = ()
     """One number for each --reward. By default, they count equally."""
     num_generations: Length = 8
