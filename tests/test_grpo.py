@@ -20,6 +20,7 @@ from mindling.model.record import read_stages
 from mindling.tokenizer.chat import ChatFormat
 from mindling.tokenizer.turns import Chat, Message
 from mindling.train.data.batching.rollouts import RolloutBatch
+from mindling.train.options.settings import saved_settings
 from mindling.train.rollout.source import advantages_of
 from mindling.train.rollout.tools import Tools
 from mindling.train.rollout.user_code import UserCode
@@ -283,6 +284,8 @@ def test_tool_results_are_read_but_not_trained(grpo, updates, functions, tmp_pat
         ({"reward": ["exact"]}, "nor one of exact_answer"),
         ({"reward": ["absent.py:f"]}, "names no Python file"),
         ({"reward": ["exact_answer"]}, "--columns answer=KEY"),
+        ({"reward": ["tool_call"]}, "Pass --tools"),
+        ({"reward": ["thinking_format"], "no_thinking": True}, "under --no_thinking"),
         ({"reward": ["length", "length"]}, "the same name"),
         ({"reward_weights": [1, 2]}, "one number for each --reward"),
         ({"num_generations": 1}, "at least 2"),
@@ -291,3 +294,47 @@ def test_tool_results_are_read_but_not_trained(grpo, updates, functions, tmp_pat
 )
 def test_mistakes_are_refused_before_the_run(grpo, tmp_path, options, cause):
     assert cause in mindling(*grpo(**options), code=2).err and not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def on_answers(grpo, tmp_path):
+    def words(answers, *more, **options):
+        data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "cat?", "answer": answer} for answer in answers])
+        return [
+            word for word in grpo(reward=more, data_path=data, max_steps=1, **options) if more or word != "--reward"
+        ]
+
+    return words
+
+
+@pytest.mark.parametrize(
+    ("answers", "reward"),
+    [
+        (["3 bags of 4 are 3*4=<<3*4=12>>12 plums.\n#### 12", "9-4=5 are left.\n#### 5"], "final_number"),
+        ([12.0, "3/4", r"\frac{1}{3}", "24 m²", "25%", "3个", r"2\sqrt{3}"], "final_number"),
+        (["R2", "B 52", "2024-05-04"], "exact_answer"),
+        (["cat", 12], "exact_answer"),
+    ],
+)
+def test_with_no_reward_given_one_that_suits_the_answers_is_named_and_kept(on_answers, tmp_path, answers, reward):
+    assert f"{reward}, since the answers" in mindling(*on_answers(answers, max_new_tokens=12)).err
+    assert saved_settings(tmp_path / "run")["reward"] == [reward]
+
+
+@pytest.mark.parametrize(
+    ("answers", "rewards", "cause"),
+    [
+        (["pike", "heron", 3], ["final_number"], "2 of the 3 rows checked, where the answer has no number"),
+        (["the old dog runs near the small green house"], ["exact_answer"], "Raise --max_new_tokens"),
+        (["the old dog runs. " * 9], [], "The answers are long texts"),
+        ([None], [], "--columns answer=KEY"),
+    ],
+)
+def test_a_reward_that_the_answers_cannot_earn_is_refused(on_answers, tmp_path, answers, rewards, cause):
+    assert cause in mindling(*on_answers(answers, *rewards), code=2).err and not (tmp_path / "run").exists()
+
+
+def test_a_long_prompt_gets_room_for_its_reply(grpo, tmp_path):
+    data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "dog " * 600}])
+    mindling(*grpo(data_path=data, max_seq_len=None, max_steps=1, batch_size=2))
+    assert saved_settings(tmp_path / "run")["max_seq_len"] == 640

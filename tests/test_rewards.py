@@ -26,6 +26,7 @@ ASKED, SAID = {"role": "user", "content": "2+2?"}, {"role": "assistant", "conten
         ({"问题": "2+2?", "答案": "4"}, "4"),
         ({"problem": "2+2?", "solution": "Count on.", "answer": "4"}, "4"),
         ({"instruction": "2+2?", "input": "", "output": "4"}, "4"),
+        ({"prompt": [ASKED], "reward_model": {"style": "rule", "ground_truth": "4"}}, "4"),
         ({"messages": [ASKED]}, None),
         ({"messages": [ASKED, SAID]}, "4"),
         ({"conversations": [ASKED, SAID | {"content": ""}]}, None),
@@ -49,10 +50,10 @@ def test_earlier_turns_and_tools_stay_in_the_prompt(ending):
 
 
 def test_a_missing_answer_is_named_with_its_cure():
-    tasks, row = Tasks(needs_answer="final_number"), {"prompt": "2+2?", "reward_model": {"ground_truth": "4"}}
+    tasks, row = Tasks(needs_answer="final_number"), {"prompt": "2+2?", "marking": {"right": "4"}}
     with pytest.raises(BadRowError, match="--columns answer=KEY"):
         tasks.parse(row)
-    assert tasks.with_columns(Columns.parse(["answer=reward_model.ground_truth"])).parse(row).answer == "4"
+    assert tasks.with_columns(Columns.parse(["answer=marking.right"])).parse(row).answer == "4"
 
 
 def call(name="add", **arguments):
@@ -91,6 +92,50 @@ def call(name="add", **arguments):
     ],
 )
 def test_built_in_rewards(tokenizer, reward, reply, answer, score):
+    assert earned(tokenizer, reward, reply, answer) == score
+
+
+def earned(tokenizer, reward, reply, answer):
     task = Task(Chat((), (json.dumps({"type": "function", "function": ADD}),)), answer, {})
     episode = Episode(task, [1], turns=[ReplyReader(tokenizer, "").read_text(reply, final=True)], stopped=True)
-    assert BUILT_IN[reward](episode) == score
+    return BUILT_IN[reward](episode)
+
+
+WORKED = "3 bags of 4 are 3*4=<<3*4=12>>12 plums.\n#### 12"
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer", "right", "wrong"),
+    [
+        ("final_number", "3/4", ["0.75", "It is 6/8.", "75%", "¾", r"$\dfrac34$", "是四分之三。"], ["1/4", "4", "3/0"]),
+        ("final_number", r"\frac{1}{3}", ["1/3", "答案是(1/3)", "3分之1"], ["2/3", "3", "0.3"]),
+        ("final_number", r"-\frac{1}{2}", ["-0.5", r"\frac{-1}{2}", "负二分之一"], ["1/2", "2"]),
+        ("final_number", "1(1/2)", ["1.5", "1 1/2", "1½", "1又1/2", "一又二分之一", "3/2"], ["1", "2", "1/2", "11/2"]),
+        ("final_number", "24 m²", ["24", "24平方米", r"24\text{ m}^2", "24 m2"], ["2", "7 m²"]),
+        ("final_number", 5, ["5.0", "共5个", "It is **5**.", "Step 2: 5", "+5"], ["−5", ".5", "-$5", "负5", "5万"]),
+        ("final_number", 5, ["7 - 2 = 5", r"\boxed{5}, in 2 steps"], ["7 + 5", "2^5", "2⁵", r"\sqrt{5}", "5π", "4:5"]),
+        ("final_number", 12, ["3加9等于十二。", "一共有十二个苹果", "12个，我们一起数"], ["7+5", "是二十", "1" * 5000]),
+        ("final_number", 1, ["答案是一。"], ["我想一想", "是一样的"]),
+        ("final_number", 100, ["先算12，100"], ["12,100"]),
+        ("final_number", "25%", ["0.25", "百分之二十五", r"25\%"], ["25", "0.25%"]),
+        ("final_number", 25, ["25%"], ["0.25"]),
+        ("final_number", 30000, ["3万", "三万", "30,000", "3e4", "30 thousand"], ["3"]),
+        ("final_number", 1e-7, ["0.0000001"], ["0.0000002", "7"]),
+        ("final_number", 0.1 + 0.2, ["0.3"], ["3"]),
+        ("final_number", "2024-05-04", ["on 2024-05-04"], ["2024-04-05", "4", "2015"]),
+        ("final_number", r"So $\boxed{2\sqrt{3}}$.", [r"It is $\sqrt{12}$.", "答案是2√3。"], ["3", r"\sqrt{3}"]),
+        ("final_number", WORKED, ["12", "She has 12 plums.", WORKED], ["4"]),
+        ("exact_answer", WORKED, ["12", WORKED], ["4", "11 or 12"]),
+        ("exact_answer", 12.0, ["12", "十二", "12.00"], ["120", "-12"]),
+        ("exact_answer", "x^2+1", ["1 + x²"], ["x^3+1"]),
+        ("exact_answer", "5 m²", ["5 m^2"], ["5 m³", "5 m"]),
+        ("exact_answer", "负责人", ["负责人。"], ["责人"]),
+        ("contains_answer", 12.0, ["It is 12."], ["It is 1/12.", "12.5"]),
+        ("contains_answer", "A", ["A is a fish.", "选A", "(a)"], ["B is a fish.", "A fish is B."]),
+        ("contains_answer", "四川", ["在四川", "是四川。"], ["在云南"]),
+        ("contains_answer", "negative", ["It is negative in tone."], ["It is - well - fine."]),
+    ],
+)
+def test_answers_are_compared_by_value(tokenizer, reward, answer, right, wrong):
+    scores = {reply: earned(tokenizer, reward, reply, answer) for reply in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)

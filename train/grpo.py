@@ -1,13 +1,12 @@
-"""Learn from rewards: `accelerate launch train/grpo.py --model RUN --data_path prompts.jsonl --reward NAME`."""
+"""Learn from rewards: `accelerate launch train/grpo.py --model RUN --data_path prompts.jsonl`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from mindling.program import clear_errors
 from mindling.sample import sample_rows
 from mindling.train.options import GRPOOptions
-from mindling.train.options.settings import parse_options
+from mindling.train.options.settings import parse_options, with_settings
 
 
 def grpo(options: GRPOOptions) -> Path:
@@ -17,20 +16,29 @@ def grpo(options: GRPOOptions) -> Path:
     from mindling.train.guard.reward_rules import RewardGuard
     from mindling.train.objectives.policy import Policy
     from mindling.train.report.samples import reply_to_a_question
+    from mindling.train.rollout.choosing import refuse_long_answers
     from mindling.train.rollout.rewards import Rewards
     from mindling.train.rollout.source import RolloutSource
     from mindling.train.rollout.tools import Tools
     from mindling.train.rollout.user_code import UserCode, with_absolute_file
-    from mindling.train.run.initial_model import model_to_tune
+    from mindling.train.run.initial_model import InitialModel, model_to_tune
     from mindling.train.run.main import run_stage
     from mindling.train.run.stage import Stage
 
-    reward, tool_names = (tuple(map(with_absolute_file, specs)) for specs in (options.reward, options.tools))
-    options, code = replace(options, reward=reward, tools=tool_names), UserCode()
+    options, code = with_settings(options), UserCode()
     rewards, tools = Rewards(options, code), Tools(options.tools, code)
+    reward, tool_names = (tuple(map(with_absolute_file, specs)) for specs in (rewards.specs, options.tools))
+    options = options.filled(reward=reward, tools=tool_names)
+
+    def initial_model(options: GRPOOptions) -> InitialModel:
+        initial = model_to_tune(options)
+        assert initial.tokenizer is not None
+        refuse_long_answers(reward, rewards.tasks, initial.tokenizer, options.max_new_tokens)
+        return initial
+
     stage = Stage(
         options=options,
-        initial_model=model_to_tune,
+        initial_model=initial_model,
         needs_initial_weights=options.kl_beta > 0,  # They are the reference.
         kept_on_resume={
             "--reward": rewards.names,
@@ -40,7 +48,9 @@ def grpo(options: GRPOOptions) -> Path:
         rows=Tasks(rewards.needs_answer, bool(rewards.users), tools.descriptions, options.thinking),
         built_in_rows=lambda: sample_rows("grpo"),
         # The batches are not read from the file, but written by the model: see rollout/source.py.
-        source=lambda stream, objective: RolloutSource(stream, objective.model, rewards, tools, options),
+        source=lambda stream, objective: RolloutSource(
+            stream, objective.model, rewards, tools, options.filled(max_seq_len=stream.maker.max_seq_len)
+        ),
         measure=RolloutSource.measure,
         guard=RewardGuard,
         objective=lambda model: Policy(model, options, rewards.names),

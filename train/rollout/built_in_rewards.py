@@ -2,34 +2,36 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
-from mindling.text import repeated_share, words_of
+from mindling.text import repeated_share
+from mindling.train.data.rows.tasks import Task
+from mindling.train.rollout.answers import ends_in, final_part, is_formula, same_formula, words_and_values
 from mindling.train.rollout.episodes import Episode
 
-# The minus in "10-3" is no sign.
-NUMBER = re.compile(r"(?:(?<![0-9A-Za-z)])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
 THOUGHT_THEN_ANSWER = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+ARTICLE = re.compile(r"\b[Aa] (?!is\b|or\b|and\b)(?=[a-z])")
 
 
 def exact_answer(episode: Episode) -> float:
-    """The reply is the answer, apart from its thoughts, letter case, spaces and a full stop."""
-    return any(_plain(_said(episode)) == _plain(answer) for answer in _answers(episode))
+    """The reply is the answer, apart from its thoughts, letter case, spaces, a full stop and how a value is written."""
+    said = final_part(_said(episode))
+    return any(
+        words_and_values(said) == words_and_values(answer) or (is_formula(answer) and same_formula(said, answer))
+        for answer in answers_of(episode.task)
+    )
 
 
 def contains_answer(episode: Episode) -> float:
     """The share of the answers that stand in the reply as whole words."""
-    said, answers = f" {' '.join(_plain(_said(episode)))} ", _answers(episode)
-    return sum(f" {' '.join(_plain(answer))} " in said for answer in answers) / len(answers)
+    answers = answers_of(episode.task)
+    return sum(_contains(_said(episode), answer) for answer in answers) / len(answers)
 
 
 def final_number(episode: Episode) -> float:
-    """The last number in the reply is the last one in the answer, as with GSM8K's `#### 72`."""
-    found = _last_number(_said(episode))
-    return found is not None and found in map(_last_number, _answers(episode))
+    """The last number in the reply has the value of the last one in the answer."""
+    return any(ends_in(final_part(_said(episode)), answer) for answer in answers_of(episode.task))
 
 
 def thinking_format(episode: Episode) -> float:
@@ -64,25 +66,20 @@ BUILT_IN: dict[str, Callable[[Episode], float]] = {
 NEED_AN_ANSWER = ("exact_answer", "contains_answer", "final_number")
 
 
+def answers_of(task: Task) -> list[str]:
+    listed = task.answer if isinstance(task.answer, list) else [task.answer]
+    # A float's last digits are noise, as in 0.30000000000000004.
+    return [final_part(f"{each:.15g}" if isinstance(each, float) else str(each)) for each in listed]
+
+
 def _said(episode: Episode) -> str:
     return episode.replies[-1].content
 
 
-def _answers(episode: Episode) -> list[str]:
-    answer = episode.task.answer
-    return [str(each) for each in (answer if isinstance(answer, list) else [answer])]
-
-
-def _plain(text: str) -> list[str]:
-    """Numbers stay whole, so that 3 is not found in 3.5 or in -3."""
-    text = unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".。!")
-    between, numbers = NUMBER.split(text), [*NUMBER.findall(text), ""]
-    return [word for part, number in zip(between, numbers, strict=True) for word in [*words_of(part), number] if word]
-
-
-def _last_number(text: str) -> Decimal | None:
-    numbers = NUMBER.findall(unicodedata.normalize("NFKC", text))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def _contains(reply: str, answer: str) -> bool:
+    wanted = words_and_values(answer)
+    said = words_and_values(ARTICLE.sub("", reply) if wanted == ["a"] else reply)  # "A fish" does not choose A.
+    return bool(wanted) and any(said[start : start + len(wanted)] == wanted for start in range(len(said)))
 
 
 def _fits(arguments: str, schema: Any) -> bool:

@@ -17,16 +17,24 @@ from mindling.model.replies import Reply
 from mindling.tokenizer.turns import Message, body_of
 from mindling.train.data.batching.source import SourceError
 from mindling.train.options import GRPOOptions
+from mindling.train.options.settings import saved_settings
 from mindling.train.rollout.built_in_rewards import BUILT_IN, NEED_AN_ANSWER
+from mindling.train.rollout.choosing import refuse_unearnable, sample_tasks, suited_reward
 from mindling.train.rollout.episodes import Episode
 from mindling.train.rollout.user_code import UserCode, call, described
 
 
 class Rewards:
     def __init__(self, options: GRPOOptions, code: UserCode) -> None:
-        specs, self.max_steps = options.reward, options.max_steps
-        if unknown := [spec for spec in specs if spec not in BUILT_IN and ":" not in spec] or ([] if specs else [""]):
+        if unknown := [spec for spec in options.reward if spec not in BUILT_IN and ":" not in spec]:
             raise MindlingError(f"--reward {unknown[0]} is neither FILE.py:FUNCTION nor one of {', '.join(BUILT_IN)}.")
+        # A run that has begun goes on with its rewards. Of the user's own, nothing can be told in advance.
+        has_begun = options.resume and options.out_dir and saved_settings(options.out_dir)
+        is_judged = not options.reward or (not has_begun and BUILT_IN.keys() & options.reward)
+        self.tasks, self.max_steps = sample_tasks(options) if is_judged else [], options.max_steps
+        self.specs = specs = options.reward or (suited_reward(self.tasks),)
+        if self.tasks:
+            refuse_unearnable(specs, self.tasks, options)
         self.weights = list(options.reward_weights or [1.0] * len(specs))
         if len(self.weights) != len(specs):
             raise MindlingError(

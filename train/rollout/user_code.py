@@ -21,7 +21,7 @@ class UserCode:
 
     def function(self, flag: str, spec: str) -> Callable[..., Any]:
         file, _, name = spec.rpartition(":")
-        if not (path := Path(file).expanduser()).is_file() or path.suffix != ".py":
+        if not (path := Path(file).expanduser().absolute()).is_file() or path.suffix != ".py":
             raise MindlingError(f"{flag} {spec} names no Python file. Write it as FILE.py:FUNCTION.")
         if path not in self.modules:
             self.modules[path] = _run_file(path, f"mindling_user_{len(self.modules)}_{path.stem}")

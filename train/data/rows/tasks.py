@@ -39,7 +39,7 @@ class Tasks(ByColumns[Task]):
     stage, needs = "sft", ("prompt",)
 
     def parse_fields(self, fields: Fields) -> Task:
-        given = fields.take("answer") or fields.pop("gt")  # The second is MiniMind's name.
+        given = fields.take("answer") or fields.pop("gt", "reward_model.ground_truth")  # MiniMind's and verl's names.
         prompt, reply = self._take_prompt(fields)
         if not any(message.role == "user" and message.content.strip() for message in prompt.messages):
             raise BadRowError("the prompt is empty")
