@@ -186,3 +186,16 @@ def test_splits_among_many_named_files_and_titles_that_are_none(inspector, tmp_p
     assert list(inspector.report(*(tmp_path / name for name in names))["skipped_files"]) == [
         str(tmp_path / "test.jsonl")
     ]
+
+
+@pytest.mark.parametrize(
+    ("names", "trained"),
+    [
+        ("train.py core_eval.py model.py", 3),
+        ("ferry.md training/plan.md dev/setup.md test/checklist.md", 4),
+        ("train/a.md dev/b.md test/c.md", 1),
+    ],
+)
+def test_notes_and_code_are_split_only_if_all_of_them_are(inspector, tmp_path, names, trained):
+    fill(tmp_path, {name: name for name in names.split()})
+    assert inspector.report(tmp_path / "**/*")["rows"] == trained

@@ -103,6 +103,34 @@ def test_a_cached_file_of_the_hub_needs_no_network(tmp_path, inspector, text_fil
         assert "in the cache" in inspector.refusal("hf://lab/data/other.jsonl")
 
 
+def test_a_partly_cached_data_set_is_refused_with_no_network(tmp_path, inspector, text_file, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setenv("MINDLING_CACHE", str(tmp_path / "ours"))
+    with loopback_hub(tmp_path) as hub:
+        hub.repositories["lab/data"] = Repository(files=dict.fromkeys(["a.jsonl", "b.jsonl"], text_file.read_bytes()))
+        inspector.report("hf://lab/data/a.jsonl")
+        hub.faults["/"] = DROP
+        said = inspector.refusal("hf://lab/data")
+        assert "1 of its 2 files never reached the cache, such as b.jsonl" in said
+        assert inspector.report(said.rpartition("--data_path ")[2].strip())["rows"] == 400
+        assert inspector.report("hf://lab/data/a*.jsonl")["rows"] == 400
+        shutil.rmtree(tmp_path / "ours")
+        assert "may not all be in the cache" in inspector.refusal("hf://lab/data")
+
+
+def test_a_run_on_a_whole_data_set_resumes_with_no_network_and_no_list_of_its_files(
+    tmp_path, command, text_file, monkeypatch
+):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setenv("MINDLING_CACHE", str(tmp_path / "ours"))
+    with loopback_hub(tmp_path) as hub:
+        hub.repositories["lab/data"] = Repository(files={"a.jsonl": text_file.read_bytes()})
+        mindling(*command(tmp_path / "run", data_path="hf://lab/data", max_steps=1))
+        hub.faults["/"] = DROP
+        shutil.rmtree(tmp_path / "ours", ignore_errors=True)
+        assert "Finished: 2" in mindling("pretrain", "--out_dir", tmp_path / "run", "--resume", "--max_steps", 2).err
+
+
 @pytest.mark.parametrize("words", [["inspect", "--data_path", "hf://lab/gated"], ["generate", "--model", "lab/gated"]])
 def test_a_gated_repository_gives_the_hubs_reason(tmp_path, base_model, words):
     with loopback_hub(tmp_path) as hub:

@@ -26,20 +26,21 @@ def main(args: Sequence[str]) -> None:
         raise MindlingError(f"{options.out_dir} is not an empty folder. Use another --out_dir.")
 
     from mindling.tokenizer.bpe import check_vocab_size
+    from mindling.train.data.files.inputs import open_inputs
     from mindling.train.data.rows.formats import AnyText
-    from mindling.train.data.rows.held_out import split_off
+    from mindling.train.data.rows.held_out import hashes_to_skip, hold_out
     from mindling.train.data.rows.reader import Reader
     from mindling.train.data.rows.vocabulary import train_tokenizer
 
     check_vocab_size(options.vocab_size)
-    reader = Reader.open(options.data_path, AnyText(options.text_key), options)
+    reader = Reader.of(open_inputs(options.data_path, options), AnyText(options.text_key), options)
     reader.check()
-    held_out = split_off(reader, 0.02)
-    tokenizer = train_tokenizer(reader, options.vocab_size, held_out)
+    held_out = [record for records in hold_out(reader, 0.02) for record in records]
+    tokenizer = train_tokenizer(reader, options.vocab_size, hashes_to_skip(reader, held_out))
     with written_into(options.out_dir.absolute(), last="tokenizer.json") as aside:
         tokenizer.save(aside)
     print(f"Wrote a tokenizer of {tokenizer.vocab_size:,} tokens to {options.out_dir}.")
-    if texts := [text for record in held_out.values() for text in record]:
+    if texts := [text for record in held_out for text in record]:
         tokens = sum(map(len, tokenizer.encode_batch(texts)))
         size, characters = sum(len(text.encode()) for text in texts), sum(map(len, texts))
         print(f"On held-out text: {size / tokens:.2f} bytes a token, {characters / tokens:.2f} characters a token.")

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,11 +25,12 @@ from mindling.train.data.batching.pools import BatchMaker
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.convert import cache_folder
 from mindling.train.data.files.inputs import open_inputs
+from mindling.train.data.files.selection import NEWEST_READER
 from mindling.train.data.files.sources import Source
-from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, refuse_mostly_dropped
+from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import Example, RowFormat
-from mindling.train.data.rows.held_out import hold_out, read_whole
+from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_whole, refuse_if_all_held_out
 from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
 from mindling.train.data.rows.reader import Reader
 from mindling.train.options import TrainOptions
@@ -64,11 +66,12 @@ class RunData:
         `identity` is that of the run being resumed, which reads the data as it did at first.
         """
         options.check_weights()
-        paths, legacy = list(options.data_path), identity is not None and READER_VERSION not in identity
+        paths, version = list(options.data_path), identity.get(READER_VERSION, 1) if identity else NEWEST_READER
+        read = partial(open_inputs, options=options, version=version, is_resumed=identity is not None)
         if not paths:
             paths = [str(rows_as_file(options.stage, built_in_rows() if built_in_rows else sample_rows(options.stage)))]
-        val_inputs = open_inputs([options.val_path], options, splits=False, legacy=legacy) if options.val_path else None
-        inputs = open_inputs(paths, options, held_out=val_inputs.opened if val_inputs else (), legacy=legacy)
+        val_inputs = read([options.val_path], splits=False) if options.val_path else None
+        inputs = read(paths, held_out=val_inputs.opened if val_inputs else ())
         if options.val_path or not options.val_fraction:
             inputs.leave_out_validation("--val_path is given" if options.val_path else "--val_fraction is 0")
         reader = Reader.of(inputs, row_format, options)
@@ -85,19 +88,23 @@ class RunData:
         if val_inputs:
             val_reader = Reader.of(val_inputs, row_format, options)
             val_reader.inputs.name_skipped()
-            return cls(reader, read_whole(val_reader), frozenset(), piece_bytes)
-        by_source, hashes = hold_out(reader, options.val_fraction)
+            records, hashes = read_whole(val_reader), frozenset[int]()
+            if version >= 3 and not inputs.is_val_path:
+                hashes = hashes_to_skip(reader, records, piece_bytes)
+                refuse_if_all_held_out(reader, hashes, "--val_path")
+                if any(reader.is_held_out(each, hashes) for each in reader.sample(FIT_SAMPLE_BYTES)):
+                    say("Some rows of the data, or their prompts, are in --val_path too, and are left out of training.")
+            return cls(reader, records, hashes, piece_bytes)
+        by_source = hold_out(reader, options.val_fraction)
         if options.val_fraction and not any(by_source):
             say("There are too few rows to hold any out, so the run has no held-out loss. --val_path gives one.")
         records = [record for each in by_source for record in each]
+        hashes = hashes_to_skip(reader, records, piece_bytes if inputs.validation else None)
         return cls(reader, records, hashes, piece_bytes, by_source if by_source[1:] else [])
 
     def refuse_patience_without_held_out(self, patience: int | None) -> None:
         if patience and not self.held_out_records:
             raise MindlingError("--patience needs held-out rows, and this run has none. Give --val_path, or more data.")
-
-    def refuse_mostly_dropped(self, tokenizer: Tokenizer, max_seq_len: int) -> None:
-        refuse_mostly_dropped(self.reader, tokenizer, max_seq_len)
 
     def estimate_positions(self, tokenizer: Tokenizer, max_seq_len: int) -> float:
         """The positions of one epoch, judging by a sample."""
@@ -112,11 +119,8 @@ class RunData:
         self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int
     ) -> list[Batch] | None:
         """This process's share of a few training rows from across the data, by which the guard judges the weights."""
-        records = [
-            each
-            for each in self.reader.sample(FIT_SAMPLE_BYTES)
-            if self.reader.content_hash(each) not in self.held_out_hashes
-        ]
+        sample = self.reader.sample(FIT_SAMPLE_BYTES)
+        records = [each for each in sample if not self.reader.is_held_out(each, self.held_out_hashes)]
         records = sorted(records, key=self.reader.content_hash)[:MOST_PROBE_ROWS]
         examples, positions = [], 0
         for record in records:

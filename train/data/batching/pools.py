@@ -66,8 +66,8 @@ class BatchMaker:
         # A run that began before sources were told apart keeps its order of examples.
         count = 1 if self.reader.inputs.legacy else len(self.reader.inputs.entries)
         records: list[list[Any]] = [[] for _ in range(count)]
-        for record, entry, content_hash in zip(rows.records, rows.entries, hashes, strict=True):
-            if content_hash not in self.held_out:
+        for record, entry in zip(rows.records, rows.entries, strict=True):
+            if not self.reader.is_held_out(record, self.held_out):
                 records[entry % count].append(record)
         encoded = [self.reader.format.encode(each, self.tokenizer, self.max_seq_len) for each in records]
         examples = [example for each in encoded for example in each.examples]

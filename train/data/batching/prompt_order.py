@@ -56,7 +56,7 @@ class PromptOrder:
         """The records to train on, all that was read, and how many were too long."""
         if (epoch, pool) not in self.pools:
             maker, rows = self.stream.maker, self.reader.read(self._plan(epoch)[pool])
-            ours = [record for record in rows.records if self.reader.content_hash(record) not in maker.held_out]
+            ours = [record for record in rows.records if not self.reader.is_held_out(record, maker.held_out)]
             fit = list(filter(self.fits, ours))
             shuffled = [fit[index] for index in seeded(self.stream.seed, epoch, pool).permutation(len(fit))]
             self.pools = {(epoch, pool): (shuffled, rows, len(ours) - len(fit))}

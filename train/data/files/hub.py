@@ -8,9 +8,15 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+import xxhash
+from filelock import FileLock
+
 from mindling import hubs
-from mindling.console import say, warn
+from mindling.console import say
 from mindling.errors import MindlingError
+from mindling.files import read_json, write_json, written_aside
+from mindling.text import counted
+from mindling.train.data.files.convert import cache_folder
 from mindling.train.data.files.selection import MARKUP_SUFFIXES, ROW_SUFFIXES, suffix_of
 
 LARGE_DOWNLOAD_BYTES = 10**9
@@ -28,18 +34,22 @@ def as_hub_path(pattern: str) -> str | None:
 
 
 class HubFiles:
-    """The files that an hf:// or ms:// path names. With no network, those of them that are in the cache."""
+    """The files that an hf:// or ms:// path names. With no network, the cache serves if it holds them all."""
 
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, is_resumed: bool = False) -> None:
+        """A resumed run knows its data by content, and so needs no list of files to tell that it is whole."""
         if not (match := ADDRESS.fullmatch(pattern)):
             raise MindlingError(f"{pattern} is not of the form hf://datasets/USER/NAME/FILE or ms://USER/NAME/FILE.")
         scheme, kind, repo_id, revision, inside = match.groups()
         self.pattern, self.path, self.is_glob = pattern, (inside or "").rstrip("/"), glob.has_magic(inside or "")
         self.repository = (_Hub if scheme == "hf" else _ModelScope)(repo_id, kind, revision and unquote(revision))
+        key = xxhash.xxh3_64_hexdigest(ascii((scheme, kind, repo_id, revision)).encode())
+        self.listing_file = cache_folder() / "listings" / f"{key}.json"
+        """The repository's files, as the server last listed them."""
         self.cache: Path | None = None
         """Where the files are, if the server could not be reached."""
         with self._explained():
-            sizes = self._list()
+            sizes = self._list(is_resumed)
         self.is_one_file = self.path in sizes
         self.is_glob &= not self.is_one_file
         top = "" if self.is_glob or self.is_one_file else self.path
@@ -54,27 +64,46 @@ class HubFiles:
         if not self.files:
             where = "in the cache, and the server cannot be reached" if self.cache else "in its repository"
             raise MindlingError(f"{pattern} matches no file {where}. Check the file's name.")
-        if self.cache and not self.is_one_file:
-            warn(f"{pattern} cannot be reached, so only those of its files that are in the cache are read.")
 
     def fetch(self, names: list[PurePath]) -> list[Path]:
         if self.cache:
-            return [self.cache / self.files[name][0] for name in names]
+            paths = [self.cache / self.files[name][0] for name in names]
+            if missing := [path.name for path in paths if not path.is_file()]:
+                raise MindlingError(
+                    f"{self.pattern} cannot be reached, and {len(missing):,} of its {counted(len(paths), 'file')} "
+                    f"never reached the cache, such as {missing[0]}. {self._offline_cure}"
+                )
+            return paths
         if (size := sum(self.files[name][1] for name in names)) > LARGE_DOWNLOAD_BYTES and len(names) > 1:
             say(f"{self.pattern} is {size / 1e9:.1f} GB. For a part of it, name one of its folders, or a glob.")
         with self._explained():
             return [self.repository.download(self.files[name][0]) for name in names]
 
-    def _list(self) -> dict[str, int]:
+    @property
+    def _offline_cure(self) -> str:
+        return f"Run again with a network, or to use what is there, pass --data_path {self.cache}"
+
+    def _list(self, is_resumed: bool) -> dict[str, int]:
         try:
-            return self.repository.sizes(self.path)
+            sizes = self.repository.sizes(self.path)
         except MindlingError:
             raise
         except Exception as error:
             if hubs.was_refused(error) or not (cache := self.repository.cached()):
                 raise
             self.cache = cache
-            return {file.relative_to(cache).as_posix(): 0 for file in cache.rglob("*") if file.is_file()}
+            cached = {file.relative_to(cache).as_posix(): 0 for file in cache.rglob("*") if file.is_file()}
+            if self.path in cached or is_resumed:
+                return cached
+            if not self.listing_file.is_file():
+                raise MindlingError(
+                    f"{self.pattern} cannot be reached, and its files may not all be in the cache. {self._offline_cure}"
+                ) from error
+            return dict(read_json(self.listing_file))
+        if sizes != {self.path: 0}:  # A file that is cached is not looked up.
+            with FileLock(self.listing_file.with_suffix(".lock")), written_aside(self.listing_file) as aside:
+                write_json(aside, sizes)
+        return sizes
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from mindling.console import say, warn
 from mindling.errors import MindlingError
 from mindling.train.data.files.opening import Opener, reason_in
 from mindling.train.data.files.paths import TEST_SPLIT, Listing, list_files
-from mindling.train.data.files.selection import ROW_SUFFIXES, splits_of, suffix_of
+from mindling.train.data.files.selection import NEWEST_READER, ROW_SUFFIXES, TEXT_SUFFIXES, splits_of, suffix_of
 from mindling.train.data.files.sources import Source
 from mindling.train.options.data import DataOptions
 
@@ -28,7 +28,13 @@ class Inputs:
     skipped: dict[str, str] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)
     """The real path of every file that was taken."""
-    legacy: bool = False
+    version: int = NEWEST_READER
+    is_val_path: bool = False
+    """Whether one and the same data was given to both flags, to see how well it is learned by heart."""
+
+    @property
+    def legacy(self) -> bool:
+        return self.version == 1
 
     def leave_out_validation(self, why: str) -> None:
         self.skipped |= {source.name: f"a validation split, but {why}" for source in self.validation}
@@ -53,23 +59,30 @@ def open_inputs(
     *,
     splits: bool = True,
     held_out: Collection[str] = (),
-    legacy: bool = False,
+    version: int = NEWEST_READER,
+    is_resumed: bool = False,
     most_bytes: float = math.inf,
 ) -> Inputs:
     """`held_out` are the real paths of `--val_path`, which a folder or a glob easily takes in too."""
     if not patterns:
         raise MindlingError("No data was given. Pass a file, a folder or a glob to --data_path.")
-    inputs, opener = Inputs(list(patterns), legacy=legacy), Opener(options, legacy, most_bytes)
+    inputs, opener = Inputs(list(patterns), version=version), Opener(options, version == 1, most_bytes)
     has_weights = bool(getattr(options, "data_weights", ()))
-    if len(patterns) > MANY_FILES and not (has_weights or legacy):  # The shell has spelled out a glob.
-        inputs.entries, listings = [f"{patterns[0]} and {len(patterns) - 1:,} more"], [_as_one(patterns, splits)]
+    # The shell spells out a glob that is not in quotes. Weights show that each entry is meant.
+    if has_weights or inputs.legacy:
+        groups = [[pattern] for pattern in patterns]
+    elif len(patterns) > MANY_FILES:
+        groups = [list(patterns)]
     else:
-        listings = [list_files(pattern, splits, legacy) for pattern in patterns]
+        groups = _joined_by_splits(patterns) if splits and version >= 3 else [[pattern] for pattern in patterns]
+    inputs.entries = [f"{each[0]} and {len(each) - 1:,} more" if each[1:] else each[0] for each in groups]
+    listings = [
+        _as_one(each, splits, version) if each[1:] else list_files(each[0], splits, version, is_resumed)
+        for each in groups
+    ]
     for entry, listing in zip(inputs.entries, listings, strict=True):
         _refuse_empty(entry, listing.files, listing)
-    if splits and not legacy:
-        _warn_of_named_splits([file for listing in listings if listing.is_one_file for file in listing.files])
-    _leave_out(listings, held_out)
+    inputs.is_val_path = _leave_out(listings, held_out)
     for index, (entry, listing) in enumerate(zip(inputs.entries, listings, strict=True)):
         files, validation = (
             _first_time(each, inputs.opened, has_weights) for each in (listing.files, listing.validation)
@@ -91,33 +104,44 @@ def open_inputs(
     return inputs
 
 
-def _as_one(patterns: Sequence[str], splits: bool) -> Listing:
+def _as_one(patterns: Sequence[str], splits: bool, version: int) -> Listing:
     whole = Listing()
     for pattern in patterns:
         is_empty = Path(pattern).is_file() and not Path(pattern).stat().st_size
-        listing = Listing(skipped={pattern: "empty"}) if is_empty else list_files(pattern, splits)
+        listing = Listing(skipped={pattern: "empty"}) if is_empty else list_files(pattern, splits, version)
         whole.files += listing.files
         whole.validation += listing.validation
         whole.skipped |= listing.skipped
     if splits and whole.files:
         top = Path(os.path.commonpath([file.absolute().parent for file in whole.files]))
         names = {file: file.absolute().relative_to(top) for file in whole.files}
-        apart = splits_of(list(names.values()))
+        apart = splits_of(list(names.values()), version)
         whole.validation += [file for file, name in names.items() if apart.get(name) == "validation"]
         whole.skipped |= {str(file): TEST_SPLIT for file, name in names.items() if apart.get(name) == "test"}
         whole.files = [file for file in whole.files if names[file] not in apart]
     return whole
 
 
-def _warn_of_named_splits(files: list[Path]) -> None:
-    for file, split in splits_of(files if len(files) > 1 else []).items():
-        if splits_of([Path("train.jsonl"), Path(file.name)]):
-            warn(f"{file} is called a {split} split, but is trained on, since it was named. Name its folder.")
+def _joined_by_splits(patterns: Sequence[str]) -> list[list[str]]:
+    """Entries that lie side by side count as one if some are a split, as `data/*.jsonl` in quotes would."""
+    near = defaultdict[Path, dict[str, Path]](dict)
+    for pattern in patterns:
+        path = Path(pattern).expanduser().absolute()
+        if path.is_dir() or (path.is_file() and suffix_of(path) in ROW_SUFFIXES | TEXT_SUFFIXES):
+            near[path.parent.parent][pattern] = path / "any.jsonl" if path.is_dir() else path
+    joined: dict[str, list[str]] = {}
+    for paths in near.values():
+        top = os.path.commonpath([path.parent for path in paths.values()])
+        if 0 < len(splits_of([path.relative_to(top) for path in paths.values()])) < len(paths):
+            first, *others = paths
+            joined |= {first: list(paths)} | {pattern: [] for pattern in others}
+    return [group for pattern in patterns if (group := joined.get(pattern, [pattern]))]
 
 
-def _leave_out(listings: list[Listing], held_out: Collection[str]) -> None:
+def _leave_out(listings: list[Listing], held_out: Collection[str]) -> bool:
+    """Returns whether nothing would be left, in which case all stays."""
     if not held_out:
-        return
+        return False
     others = [[file for file in listing.files if os.path.realpath(file) not in held_out] for listing in listings]
     if not any(others):
         warn("--val_path is the training data itself, so its loss shows only how much is learned by heart.")
@@ -125,6 +149,7 @@ def _leave_out(listings: list[Listing], held_out: Collection[str]) -> None:
         say("--data_path includes --val_path, which is left out of training.")
         for listing, files in zip(listings, others, strict=True):
             listing.files = files
+    return not any(others)
 
 
 def _first_time(files: list[Path], opened: set[str], has_weights: bool) -> list[Path]:

@@ -18,6 +18,8 @@ SPLIT_WORDS = {
     "test": {"test", "测试集"},
 }
 HIDDEN = "hidden"
+# A run goes on with the rules that it began with. Version 3 holds out by prompt, and finds splits among named files.
+NEWEST_READER = 3
 
 
 def suffix_of(name: str | PurePath) -> str:
@@ -63,9 +65,12 @@ def was_data(name: PurePath) -> bool:
     return not hidden and name.suffix.lower() in LEGACY_SUFFIXES and name.name not in METADATA_NAMES
 
 
-def splits_of(names: Sequence[PurePath]) -> dict[PurePath, str]:
+def splits_of(names: Sequence[PurePath], version: int = NEWEST_READER) -> dict[PurePath, str]:
     """The files of a validation or test split. With no `train` beside it, only a plain name such as `test.csv` is."""
     found = {name: _split(name) for name in names}
+    if version >= 3 and not all(split or _is_readme(name) for name, split in found.items()):
+        # Among other notes or code, `dev/setup.md` and `core_eval.py` are just names.
+        found = {name: split for name, split in found.items() if suffix_of(name) in ROW_SUFFIXES | TEXT_SUFFIXES}
     if "train" not in found.values():
         plain = re.compile(r"[a-z\u4e00-\u9fff]+(-\d+-of-\d+)?")
         found = {

@@ -39,6 +39,10 @@ class ByColumns(Generic[Record]):
     def texts(self, record: Record) -> list[str]:
         raise NotImplementedError
 
+    def prompt_texts(self, record: Record) -> list[str]:
+        """What the model reads before its first reply, if the record has one."""
+        return []
+
     def wrong_kind(self, fields: Fields) -> BadRowError:
         """All stages judge a row's kind alike, so the one that is named here never sends the row on."""
         if (stage := stage_for(fields)) in (None, self.stage):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,10 @@ class Chats(ByColumns[Chat]):
     def texts(self, record: Chat) -> list[str]:
         return [turn.text for turn in turns_of(record)]
 
+    def prompt_texts(self, record: Chat) -> list[str]:
+        prompt = takewhile(lambda message: message.role != "assistant", record.messages)
+        return [*record.tools, *(f"{message.role}: {message.content.strip()}" for message in prompt)]
+
     def encode(self, records: Sequence[Chat], tokenizer: Tokenizer, max_seq_len: int) -> Encoded:
         encoded = Encoded()
         for turns in ChatFormat.of(tokenizer).encode(records):
@@ -63,6 +68,7 @@ class Chats(ByColumns[Chat]):
             if tokens.trained.any():
                 encoded.examples.append((tokens,))
                 encoded.truncated += len(tokens.ids) < length(turns)
+                encoded.unended += loses_its_end(turns, max_seq_len)
             else:
                 encoded.dropped += 1
         return encoded
@@ -83,6 +89,11 @@ def fit(turns: Sequence[EncodedTurn], max_seq_len: int) -> Tokens:
             end = min(start + len(turn.ids), max_seq_len)
         start += len(turn.ids)
     return Tokens(ids[:end], trained[:end])
+
+
+def loses_its_end(turns: Sequence[EncodedTurn], max_seq_len: int) -> bool:
+    first = next(index for index, turn in enumerate(turns) if turn.trained)
+    return length(turns[:first]) + turns[first].trained.stop > max_seq_len
 
 
 def kto_label(fields: Fields) -> bool | None:

@@ -39,6 +39,8 @@ class Encoded:
     examples: list[Example] = field(default_factory=list)
     split: int = 0
     truncated: int = 0
+    unended: int = 0
+    """Those of the truncated that keep no whole reply, and so no end token."""
     dropped: int = 0
 
 

@@ -1,5 +1,7 @@
 """Choosing the rows that measure a model and are never trained on."""
 
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -7,18 +9,20 @@ from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.train.data.files.inputs import Inputs
 from mindling.train.data.rows.checking import check_sources
+from mindling.train.data.rows.documents import Piece, pieces_of
 from mindling.train.data.rows.reader import Reader
 
 HELD_OUT_BYTES = 400_000
 LARGEST_SEARCH_BYTES = 20_000_000
 LARGEST_VAL_BYTES = 16_000_000
 FEWEST_ROWS_TO_SPLIT = 20
+PROMPT_SAMPLE_BYTES, MOST_ANSWERS = 4_000_000, 10
 # A small source beside a large one still needs enough rows for a loss of its own.
 SMALLEST_SHARE = 0.1
 
 
 def split_off(reader: Reader, fraction: float, entry: int | None = None, share: float = 1) -> dict[int, Any]:
-    """Records from all across the input, by content hash. Training skips these hashes, and so every copy of them.
+    """Records from all across the input, by content hash. Chats that open with the same prompt stay together.
 
     The choice does not depend on `--seed`, so that runs on the same data can be compared. With an `entry`, only that
     part of `--data_path` is searched, and it gets a `share` of the usual amount.
@@ -27,20 +31,24 @@ def split_off(reader: Reader, fraction: float, entry: int | None = None, share: 
         return {}
     search_bytes = int(share * min(int(HELD_OUT_BYTES / fraction), LARGEST_SEARCH_BYTES))
     distinct = {reader.content_hash(record): record for record in reader.sample(search_bytes, entry)}
-    if len(distinct) < FEWEST_ROWS_TO_SPLIT:
+    groups, common = defaultdict[int, list[Any]](list), _common_prompts(reader, distinct.values())
+    for content_hash, record in distinct.items():
+        prompt = _prompt_of(reader, record)
+        groups[content_hash if prompt is None or prompt in common else prompt].append(record)
+    if len(groups) < FEWEST_ROWS_TO_SPLIT:
         return {}
-    chosen, room = {}, 2 * HELD_OUT_BYTES * share
-    for content_hash in sorted(distinct)[: max(1, int(len(distinct) * fraction))]:
+    chosen, room = dict[int, Any](), 2 * HELD_OUT_BYTES * share
+    for key in sorted(groups)[: max(1, int(len(groups) * fraction))]:
         # One giant row must not become the whole yardstick.
-        size = sum(len(text.encode()) for text in reader.format.texts(distinct[content_hash]))
+        size = sum(len(text.encode()) for record in groups[key] for text in reader.format.texts(record))
         if size <= room:
-            chosen[content_hash] = distinct[content_hash]
+            chosen |= {reader.content_hash(record): record for record in groups[key]}
             room -= size
     return chosen
 
 
-def hold_out(reader: Reader, fraction: float) -> tuple[list[list[Any]], frozenset[int]]:
-    """The held-out records of each entry of `--data_path`, and their hashes. Its validation split comes first."""
+def hold_out(reader: Reader, fraction: float) -> list[list[Any]]:
+    """The held-out records of each entry of `--data_path`. Its validation split comes first."""
     inputs, by_entry, splits = reader.inputs, list[list[Any]](), validation_records(reader)
     for entry in range(0 if inputs.legacy else len(inputs.entries)):
         if entry in splits:
@@ -49,9 +57,27 @@ def hold_out(reader: Reader, fraction: float) -> tuple[list[list[Any]], frozense
             size = sum(source.size for source in reader.files if source.entry == entry)
             share = max(size / sum(source.size for source in reader.files), SMALLEST_SHARE)
             by_entry.append(list(split_off(reader, fraction, entry, share).values()))
-    if not any(by_entry):  # Entries that are too small to split may not be so together.
-        by_entry = [list(split_off(reader, fraction).values())]
-    return by_entry, frozenset(reader.content_hash(record) for records in by_entry for record in records)
+    # Entries that are too small to split may not be so together.
+    return by_entry if any(by_entry) else [list(split_off(reader, fraction).values())]
+
+
+def hashes_to_skip(reader: Reader, held_out: Sequence[Any], piece_bytes: int | None = None) -> frozenset[int]:
+    """Training skips every copy of a held-out row, and every other answer to a held-out prompt."""
+    hashes = set(map(reader.content_hash, held_out))
+    if prompts := {prompt for record in held_out if (prompt := _prompt_of(reader, record)) is not None}:
+        distinct = {reader.content_hash(record): record for record in reader.sample(PROMPT_SAMPLE_BYTES)}
+        hashes |= prompts - _common_prompts(reader, distinct.values())
+    if piece_bytes and reader.inputs.version >= 3:  # In the training data, a copy of a long document is in pieces.
+        pieces = (piece for each in held_out if not isinstance(each, Piece) for piece in pieces_of(each, piece_bytes))
+        hashes |= set(map(reader.content_hash, pieces))
+    return frozenset(hashes)
+
+
+def refuse_if_all_held_out(reader: Reader, hashes: Collection[int], where: str) -> None:
+    if hashes and all(reader.is_held_out(record, hashes) for record in reader.sample(LARGEST_SEARCH_BYTES)):
+        raise MindlingError(
+            f"Every training row, or its prompt, is in {where} too, and would be held out. Give each other rows."
+        )
 
 
 def validation_records(reader: Reader) -> dict[int, list[Any]]:
@@ -59,11 +85,8 @@ def validation_records(reader: Reader) -> dict[int, list[Any]]:
     splits = {entry: list(sources) for entry, sources in groupby(reader.inputs.validation, lambda each: each.entry)}
     readers = {entry: Reader.of(Inputs(sources=splits[entry]), reader.format, reader.options) for entry in splits}
     found = {entry: read_whole(each) for entry, each in readers.items()}
-    hashes = {reader.content_hash(record) for records in found.values() for record in records}
-    if hashes and all(reader.content_hash(record) in hashes for record in reader.sample(LARGEST_SEARCH_BYTES)):
-        raise MindlingError(
-            "Every training row is in the validation split too, and would be held out. Name the training file."
-        )
+    hashes = hashes_to_skip(reader, [record for records in found.values() for record in records])
+    refuse_if_all_held_out(reader, hashes, "the validation split")
     return found
 
 
@@ -75,3 +98,13 @@ def read_whole(reader: Reader) -> list[Any]:
     rows = reader.read(reader.blocks.sample(LARGEST_VAL_BYTES))
     reader.report(rows.problems)
     return rows.records
+
+
+def _prompt_of(reader: Reader, record: Any) -> int | None:
+    return reader.prompt_hash(record) if reader.inputs.version >= 3 else None
+
+
+def _common_prompts(reader: Reader, records: Collection[Any]) -> set[int | None]:
+    """One that opens many chats, such as "Hello" or "Tell me a story", is no question that could be kept back."""
+    counts = Counter(_prompt_of(reader, record) for record in records)
+    return {prompt for prompt, count in counts.items() if count > max(MOST_ANSWERS, len(records) / 100)}

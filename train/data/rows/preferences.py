@@ -10,7 +10,7 @@ from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.chat import ChatFormat, EncodedTurn, common_prefix_length
 from mindling.tokenizer.turns import Chat, Message, turns_of
 from mindling.train.data.rows.by_columns import ByColumns, reply_role, stage_for
-from mindling.train.data.rows.chats import fit, kto_label, length
+from mindling.train.data.rows.chats import Chats, fit, kto_label, length, loses_its_end
 from mindling.train.data.rows.examples import BadRowError, Encoded, json_type
 from mindling.train.data.rows.fields import Fields, Taken
 from mindling.train.data.rows.markers import turns_in
@@ -53,15 +53,20 @@ class Preferences(ByColumns[Pair]):
         chosen, rejected = ([turn.text for turn in turns_of(side)] for side in record)
         return chosen + rejected[common_prefix_length(chosen, rejected) :]
 
+    def prompt_texts(self, record: Pair) -> list[str]:
+        return Chats().prompt_texts(record.chosen)
+
     def encode(self, records: Sequence[Pair], tokenizer: Tokenizer, max_seq_len: int) -> Encoded:
         encoded = Encoded()
         sides = ChatFormat.of(tokenizer).encode([side for pair in records for side in pair])
         for whole in zip(sides[::2], sides[1::2], strict=True):
-            chosen, rejected = (fit(side, max_seq_len) for side in _without_old_turns(*whole, max_seq_len))
+            shortened = _without_old_turns(*whole, max_seq_len)
+            chosen, rejected = (fit(side, max_seq_len) for side in shortened)
             # Answers that are cut before they differ show no preference.
             if chosen.trained.any() and rejected.trained.any() and not np.array_equal(chosen.ids, rejected.ids):
                 encoded.examples.append((chosen, rejected))
                 encoded.truncated += max(map(length, whole)) > max_seq_len
+                encoded.unended += loses_its_end(shortened[0], max_seq_len)
             else:
                 encoded.dropped += 1
         return encoded

@@ -120,6 +120,13 @@ class Reader:
     def content_hash(self, record: Any) -> int:
         return xxhash.xxh3_64_intdigest("\0".join(self.format.texts(record)).encode())
 
+    def prompt_hash(self, record: Any) -> int | None:
+        texts = self.format.prompt_texts(record) if isinstance(self.format, ByColumns) else []
+        return xxhash.xxh3_64_intdigest("\0".join(texts).encode(), seed=1) if texts else None
+
+    def is_held_out(self, record: Any, hashes: Collection[int]) -> bool:
+        return bool(hashes) and (self.content_hash(record) in hashes or self.prompt_hash(record) in hashes)
+
     def check(self) -> None:
         """Refuse a file that is mostly unusable, judging by rows from all across it, and name what is left."""
         if self.inputs.skipped or len(self.sources) > 1 or any(each.format != "jsonl" for each in self.sources):

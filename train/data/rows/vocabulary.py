@@ -17,7 +17,7 @@ def train_tokenizer(reader: Reader, vocab_size: int, held_out: Collection[int]) 
             rows = reader.read(part)
             reader.report(rows.problems)
             for record in rows.records:
-                if reader.content_hash(record) not in held_out:
+                if not reader.is_held_out(record, held_out):
                     yield from reader.format.texts(record)
 
     say(f"Training a tokenizer with a vocabulary of {vocab_size:,}, on a sample from across the data.")
