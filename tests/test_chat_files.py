@@ -106,9 +106,9 @@ def test_a_json_array_and_parquet_with_mixed_kinds(tmp_path, base_model, tokeniz
 
 def test_inspect_counts_what_does_not_fit(tmp_path, base_model):
     long = "the cat " * 50
-    rows = [{"prompt": p, "completion": c} for p, c in [("cat", "dog"), ("cat", long), (long, "dog")]]
+    rows = [{"prompt": p, "completion": c} for p, c in [*[("cat", "dog")] * 4, ("cat", long), (long, "dog")]]
     report = inspect(write_jsonl(tmp_path / "chats.jsonl", rows), base_model, "--max_seq_len", 48)
-    assert (report["examples"], report["truncated"], report["dropped"]) == (2, 1, 1)
+    assert (report["examples"], report["truncated"], report["dropped"]) == (5, 1, 1)
 
 
 def test_a_tokenizer_can_be_trained_on_chats(tmp_path, tokenizer):

@@ -83,12 +83,22 @@ def test_the_teacher_alone_teaches_a_new_student_the_text(distill, teacher, tmp_
     assert not load_model(tmp_path).can_chat and len(rows(tmp_path, "kl")) == 40
 
 
-def test_with_no_weight_on_the_teacher_it_is_sft(command, base_model, teacher, tmp_path):
+def test_with_no_weight_on_the_teacher_it_is_sft(command, tmp_path):
     _, *words = command(tmp_path / "sft", "sft", max_steps=5, lora_rank=2)
     mindling("sft", *words)
-    said = mindling("distill", *words, "--out_dir", tmp_path / "distill", "--teacher", teacher, "--alpha", 1).err
+    mindling("distill", *words, "--out_dir", tmp_path / "distill", "--teacher", tmp_path / "sft", "--alpha", 1)
     assert_same_run(tmp_path / "distill", tmp_path / "sft", tolerance=1e-5)
-    assert load_model(tmp_path / "distill").can_chat and "the teacher has not learned to chat" in said
+    assert load_model(tmp_path / "distill").can_chat
+
+
+def test_a_teacher_is_asked_only_what_it_has_learned(command, distill, teacher, tmp_path):
+    _, *on_chats = command(run := tmp_path / "run", "sft", max_steps=1, teacher=teacher)
+    assert "has not learned to chat" in mindling("distill", *on_chats, code=2).err
+    assert "knows only 48 positions" in mindling(*distill(run, max_seq_len=512), code=2).err
+    assert not run.exists()
+    mindling(*distill(run, max_seq_len=None, max_steps=1))
+    assert load_model(run).model.config.max_position_embeddings == 48
+    mindling(*distill(run, max_seq_len=None, max_steps=2, resume=True))
 
 
 def test_a_killed_run_resumes_exactly_but_not_with_another_teacher(distill, base_model, tmp_path):

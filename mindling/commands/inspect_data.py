@@ -14,6 +14,7 @@ from mindling.errors import MindlingError
 from mindling.program import parse_flags
 from mindling.text import counted
 from mindling.train.options.data import MixtureOptions
+from mindling.train.options.groups import BatchOptions
 
 if TYPE_CHECKING:
     from mindling.tokenizer.bpe import Tokenizer
@@ -34,8 +35,8 @@ class Options(MixtureOptions):
     """A tokenizer's folder, a run, a tokenizer.json or a Hub id. Without it, one is trained on a sample."""
     stage: Literal["pretrain", "sft", "dpo"] | None = None
     """Read the rows as this stage would. By default, the stage that they suit."""
-    max_seq_len: int = 512
-    """Positions in one sequence."""
+    max_seq_len: int | None = None
+    """Positions in one sequence. By default 512, or for long chats what training would fit to them."""
     batch_size: int = 16
     """The micro-batch for which padding is worked out."""
     show: int = 0
@@ -52,16 +53,17 @@ class Options(MixtureOptions):
 
 def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling inspect")
-    if options.batch_size < 1 or options.max_seq_len < 2 or options.show < 0:
+    if options.batch_size < 1 or (options.max_seq_len is not None and options.max_seq_len < 2) or options.show < 0:
         raise MindlingError("--batch_size must be at least 1, --max_seq_len at least 2, and --show 0 or more.")
     options.check_weights()
 
     from mindling.tokenizer.bpe import Tokenizer
     from mindling.train.data.batching.pools import BatchMaker
     from mindling.train.data.files.inputs import open_inputs
-    from mindling.train.data.rows.checking import check_sources, refuse_mostly_dropped
+    from mindling.train.data.rows.checking import check_sources
     from mindling.train.data.rows.formats import read_as
     from mindling.train.data.rows.held_out import validation_records
+    from mindling.train.data.rows.lengths import LONGEST_FITTED, needed_length, refuse_short_length
 
     given = Tokenizer.load(options.tokenizer) if options.tokenizer else None
     inputs = open_inputs(options.data_path, options, most_bytes=CONVERTED_BYTES if options.is_sampled else math.inf)
@@ -69,13 +71,14 @@ def main(args: Sequence[str]) -> None:
     if not any(reader.sample(1 << 20)):
         check_sources(reader)
     tokenizer = given or _quick_tokenizer(reader)
-    maker = BatchMaker(reader, tokenizer, options.batch_size, options.max_seq_len)
+    length = options.max_seq_len or min(max(BatchOptions.max_seq_len, needed_length(reader, tokenizer)), LONGEST_FITTED)
+    maker = BatchMaker(reader, tokenizer, options.batch_size, length)
     report = {"stage": stage} | build_report(maker, options)
     print(json.dumps(report) if options.json else "\n".join(report_lines(report, tokenizer)))
     # After the report, which shows what is wrong with data that training would refuse.
     check_sources(reader)
     validation_records(reader)
-    refuse_mostly_dropped(reader, tokenizer, options.max_seq_len)
+    refuse_short_length(reader, tokenizer, length)
     if not report["examples"]:
         raise MindlingError("The data holds nothing to train on.")
 
@@ -99,8 +102,8 @@ def build_report(maker: "BatchMaker", options: Options) -> dict[str, Any]:
     if options.strict:
         maker.reader.report(found.problems)
         maker.reader.refuse_unused_text(found.unused)
-    step = -(-options.max_seq_len // HISTOGRAM_BARS)
-    bars = [(low, min(low + step - 1, options.max_seq_len)) for low in range(1, options.max_seq_len + 1, step)]
+    step = -(-maker.max_seq_len // HISTOGRAM_BARS)
+    bars = [(low, min(low + step - 1, maker.max_seq_len)) for low in range(1, maker.max_seq_len + 1, step)]
     shown = [tokens for example in first_examples(maker, options.show) for tokens in example]
     mixture = Mixture.of(maker, options.data_weights).lines(inputs.entries, 1) if options.data_weights else ()
     is_partial = any(source.is_partial for source in sources)
@@ -128,7 +131,7 @@ def build_report(maker: "BatchMaker", options: Options) -> dict[str, Any]:
         "truncated": found.truncated,
         "dropped": found.dropped,
         "pad_fraction": 1 - found.real_positions / found.grouped_positions if found.examples else 0.0,
-        "fixed_pad_fraction": 1 - found.real_positions / (found.lengths.total() * options.max_seq_len)
+        "fixed_pad_fraction": 1 - found.real_positions / (found.lengths.total() * maker.max_seq_len)
         if found.examples
         else 0.0,
         "lengths": [

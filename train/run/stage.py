@@ -34,6 +34,8 @@ class Stage:
     """What else may not change when the run is resumed."""
     rows: RowFormat[Any]
     """How a row of a file becomes tokens."""
+    longest_rows: int | None = None
+    """How far --max_seq_len may be raised to fit the rows, if the stage has a limit of its own."""
     built_in_rows: Callable[[], list[dict[str, Any]]]
     """What to train on without --data_path."""
     source: Callable[[Stream, Objective], UpdateSource] = from_files

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mindling.console import warn
+from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.model.folder import LoadedModel, load_model
 from mindling.train.options import DistillOptions
@@ -13,18 +13,33 @@ from mindling.train.run.initial_model import (
     new_model,
     with_adapter,
 )
+from mindling.train.run.length import with_length
 
 
 def load_teacher(options: DistillOptions) -> LoadedModel:
     if options.teacher is None:
         raise MindlingError("distill needs a model to learn from. Pass --teacher, such as a larger model's run.")
     try:
-        teacher = load_model(options.teacher)
+        return load_model(options.teacher)
     except MindlingError as error:
         raise MindlingError(str(error).replace("--model", "--teacher")) from error
-    if (context := teacher.model.config.max_position_embeddings) < options.max_seq_len:
-        warn(f"The teacher knows only {context} positions, and is a poor guide beyond. Pass --max_seq_len {context}.")
-    return teacher
+
+
+def fitted_to_teacher(options: DistillOptions, teacher: LoadedModel, on_chats: bool) -> DistillOptions:
+    """A student copies whatever its teacher says, so the teacher is asked only what it has learned."""
+    if on_chats and not teacher.can_chat:
+        raise MindlingError(
+            "The data holds chats, but the teacher has not learned to chat. Run `mindling sft` on the teacher first, "
+            "or distill on text."
+        )
+    if (context := teacher.model.config.max_position_embeddings) >= options.max_seq_len:
+        return options
+    if "max_seq_len" in options.given:
+        raise MindlingError(
+            f"The teacher knows only {context} positions. Lower --max_seq_len to that, or leave it out."
+        )
+    say(f"The teacher knows only {context} positions, so the run lowers --max_seq_len to that.")
+    return with_length(options, context)
 
 
 def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) -> InitialModel:
@@ -42,8 +57,6 @@ def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) ->
             "each. Leave out --model and --tokenizer to start a new student with the teacher's tokenizer, or train on "
             "text that the teacher has written."
         )
-    if on_chats and not teacher.can_chat:
-        warn("The data holds chats, but the teacher has not learned to chat. Run SFT on the teacher first.")
     return replace(
         student,
         build=lambda tokenizer: with_adapter(student.build(tokenizer), options),

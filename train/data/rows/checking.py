@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from mindling.errors import MindlingError
 from mindling.text import counted
-from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.files.blocks import BlockIds
 from mindling.train.data.rows.advice import Advice, columns_that_read
 from mindling.train.data.rows.by_columns import OTHER_STAGE
@@ -62,16 +61,6 @@ def verdict(reader: "Reader", index: int) -> str | None:
         return None
     found = _advice(reader, problem)
     return problem.reason + (f"; try {found.flag}" if found else "")
-
-
-def refuse_mostly_dropped(reader: "Reader", tokenizer: Tokenizer, max_seq_len: int) -> None:
-    records = list(reader.sample(FIT_SAMPLE_BYTES))
-    dropped = reader.format.encode(records, tokenizer, max_seq_len).dropped
-    if dropped * 2 > len(records):
-        raise MindlingError(
-            f"{dropped:,} of the {counted(len(records), 'row')} checked had nothing to train on within the first "
-            f"{max_seq_len} tokens. Raise --max_seq_len."
-        )
 
 
 def first_rows(reader: "Reader", index: int, count: int) -> list[Any]:
