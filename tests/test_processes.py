@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import runs
+import torch
 from runs import (
     Process,
     assert_same_run,
@@ -16,6 +18,7 @@ from runs import (
     start_launcher,
     weights,
 )
+from safetensors.torch import load_file
 from support import corpus, mindling, write_jsonl
 
 FAULTS = Path(__file__).with_name("faults.py")
@@ -99,14 +102,40 @@ def test_zero2_trains_and_clips_as_ddp_does(tmp_path, command, alone):
     # With so large an eps AdamW follows the gradient's size, so a missing clip or a wrong weight would show.
     options = SETTINGS | {"dtype": "float32", "eps": 0.01, "learning_rate": 0.02}
     mindling(*command(tmp_path / "ddp", **options))
-    output = launch("deepspeed_zero2", command(tmp_path / "zero", **options)[1:])
-    assert "no exact resume" in output
+    launch("deepspeed_zero2", command(tmp_path / "zero", **options)[1:])
     assert min(norm for _, norm in column(tmp_path / "zero", "grad_norm")) > SETTINGS["grad_clip"]
     assert_same_run(tmp_path / "zero", tmp_path / "ddp", tolerance=1e-4)
     assert {path.name for path in (tmp_path / "zero/model").iterdir()} == {p.name for p in (alone / "model").iterdir()}
-    resumed = shutil.copytree(tmp_path / "zero", tmp_path / "resumed")
-    mindling("pretrain", "--out_dir", resumed, "--resume", "--epochs", 1.7)
-    assert weights(resumed).keys() == weights(alone).keys()
+    for name in ("zero", "ddp"):  # The optimizer's state passes to a run without DeepSpeed.
+        mindling("pretrain", "--out_dir", tmp_path / name, "--resume", "--epochs", 2)
+    assert_same_run(tmp_path / "zero", tmp_path / "ddp", tolerance=1e-4)
+
+
+def child_with_fp16(*args, child=runs._child):
+    """DeepSpeed refuses fp16 on a CPU that has to emulate it."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True
+    child(*args)
+
+
+def test_zero2_resumes_exactly_in_half_precision(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(runs, "_child", child_with_fp16)
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    options = {"dtype": "float16", "max_steps": 8, "save_interval": 4, "loss_scale": 256, "loss_scale_interval": 2}
+    run_ranks(command(whole := tmp_path / "whole", **options))
+    stopped = shutil.copytree(whole, tmp_path / "stopped", ignore=shutil.ignore_patterns("model", "step-000008"))
+    run_ranks(command(stopped, resume=True, **options))
+    assert_same_run(stopped, whole)
+    assert column(stopped, "loss_scale") == column(whole, "loss_scale") and column(whole, "loss_scale")[-1][1] > 1024
+    assert not any(torch.equal(weight, weight.half().float()) for weight in weights(whole).values())
+
+
+def test_zero2_leaves_frozen_weights_unrounded(tmp_path, command, base_model, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    run_ranks(command(tmp_path, "sft", dtype="bfloat16", lora_rank=2, lora_targets="q_proj", max_steps=2))
+    base, tuned = load_file(base_model / "model.safetensors"), weights(tmp_path)
+    assert {name.split(".")[-2] for name in base if not torch.equal(base[name], tuned[name])} == {"q_proj"}
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,13 @@ from mindling.model.lora import load_adapter, lora_layers
 from mindling.model.tensor_files import read_weights
 
 
-def live_training_tensors(model: GPT, optimizer: Optimizer | None) -> dict[str, torch.Tensor]:
+def live_training_tensors(model: GPT, optimizer: Optimizer) -> dict[str, torch.Tensor]:
     """The random state, and the optimizer's state under the names of its weights."""
     tensors = {"random/cpu": torch.get_rng_state()}
     if model.device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(model.device)
     for name, weight in model.named_parameters():
-        state = optimizer.state.get(weight, {}) if optimizer else {}
-        tensors |= {f"optimizer/{name}/{part}": value for part, value in state.items()}
+        tensors |= {f"optimizer/{name}/{part}": value for part, value in optimizer.state.get(weight, {}).items()}
     return tensors
 
 

@@ -3,11 +3,15 @@
 import importlib
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import DeepSpeedPlugin, is_deepspeed_available
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from mindling.errors import MindlingError
 from mindling.train.options import TrainOptions
@@ -19,8 +23,7 @@ class DataParallel:
     """One process, or several that each hold the whole gradient and the whole optimizer (DDP)."""
 
     is_sharded = False
-    """If it is, no process can save or restore the optimizer, or run a backward pass outside an update."""
-    limits: str | None = None
+    """If it is, no process can run a backward pass outside an update."""
     why_no_rollback: str | None = None
 
     def refuse_unsupported(self, options: TrainOptions) -> None:
@@ -36,12 +39,32 @@ class DataParallel:
     def read_loss_scale(self, accelerator: Accelerator, prepared: Any) -> float:
         return float(accelerator.scaler.get_scale())
 
+    def scaler_state(self, accelerator: Accelerator, prepared: Any) -> dict[str, Any]:
+        if accelerator.scaler is None:
+            return {}
+        state = accelerator.scaler.state_dict()
+        return {"scale": state["scale"], "clean_steps": state["_growth_tracker"]}
+
+    def restore_scaler(self, accelerator: Accelerator, prepared: Any, scale: float, clean_steps: int) -> None:
+        if (scaler := accelerator.scaler) is not None:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": clean_steps})
+
+    @contextmanager
+    def keeping_fp32(self, objective: nn.Module, optimizer: Optimizer) -> Iterator[None]:
+        """Around `prepare`, which may round the weights."""
+        self.optimizer = optimizer
+        yield
+
+    @contextmanager
+    def gathered(self) -> Iterator[Optimizer]:
+        """All processes enter this to save or restore. Inside, the weights are fp32 and the optimizer is whole."""
+        yield self.optimizer
+
 
 class Zero2(DataParallel):
     """Each process holds a slice of the gradient and of the optimizer. DeepSpeed scales, clips and steps by itself."""
 
     is_sharded = True
-    limits = "DeepSpeed ZeRO-2 has no exact resume (the optimizer starts afresh), and no rollback."
     why_no_rollback = "DeepSpeed cannot roll back"
 
     def refuse_unsupported(self, options: TrainOptions) -> None:
@@ -72,6 +95,75 @@ class Zero2(DataParallel):
 
     def read_loss_scale(self, accelerator: Accelerator, prepared: Any) -> float:
         return float(prepared.optimizer.loss_scale)
+
+    def scaler_state(self, accelerator: Accelerator, prepared: Any) -> dict[str, Any]:
+        if not (scaler := prepared.optimizer.loss_scaler).dynamic:
+            return {}
+        # In torch's terms. DeepSpeed first grows the scale one update later, and counts on instead of starting again.
+        clean = scaler.cur_iter - scaler.last_overflow_iter - 2
+        return {"scale": scaler.cur_scale, "clean_steps": min(clean, clean % scaler.scale_window)}
+
+    def restore_scaler(self, accelerator: Accelerator, prepared: Any, scale: float, clean_steps: int) -> None:
+        if (scaler := prepared.optimizer.loss_scaler).dynamic:
+            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, clean_steps + 1, -1
+
+    @contextmanager
+    def keeping_fp32(self, objective: nn.Module, optimizer: Optimizer) -> Iterator[None]:
+        """DeepSpeed rounds every weight to half precision, and only then makes the fp32 shards that it trains."""
+        from deepspeed.utils import safe_set_full_fp32_param
+
+        self.optimizer, self.groups = optimizer, [list(group["params"]) for group in optimizer.param_groups]
+        full: dict[Tensor, Tensor] = {weight: weight.detach().to("cpu", copy=True) for weight in objective.parameters()}
+        self.frozen = {weight: value for weight, value in full.items() if not weight.requires_grad}
+        yield
+        for weight in (weight for weights in self.groups for weight in weights):
+            safe_set_full_fp32_param(weight, full[weight].to(weight.device))
+
+    @contextmanager
+    def gathered(self) -> Iterator[Optimizer]:
+        """So a checkpoint is the same as without DeepSpeed, and resumes on any number of processes."""
+        optimizer, full = self.optimizer, dict(self.frozen)
+        # In each group, DeepSpeed has put one flat shard in place of the weights.
+        shards = [group["params"][0] for group in optimizer.param_groups]
+        for group, shard, weights in zip(optimizer.param_groups, shards, self.groups, strict=True):
+            full |= _gather(shard, shard.detach().clone(), weights)
+            for name, part in optimizer.state.pop(shard, {}).items():
+                whole = _gather(shard, part, weights) if part.ndim else dict.fromkeys(weights, part)
+                for weight in weights:
+                    optimizer.state[weight][name] = whole[weight]
+            group["params"] = weights
+        working = {weight: weight.data for weight in full}
+        for weight, value in full.items():
+            weight.data = value.to(weight.device)
+        try:
+            yield optimizer
+        finally:
+            for weight, rounded in working.items():
+                full[weight], weight.data = weight.data, rounded.copy_(weight.data)
+            for group, shard, weights in zip(optimizer.param_groups, shards, self.groups, strict=True):
+                states = {weight: optimizer.state.pop(weight, {}) for weight in weights}
+                for name, part in states[weights[0]].items():
+                    whole = {weight: state[name] for weight, state in states.items()}
+                    optimizer.state[shard][name] = _scatter(shard, whole).clone() if part.ndim else part
+                _scatter(shard, {weight: full[weight] for weight in weights})
+                group["params"] = [shard]
+
+
+# DeepSpeed can map only its shard of the weights before the first update, so the optimizer's state passes through that.
+def _gather(shard: Tensor, values: Tensor, weights: list[Tensor]) -> dict[Tensor, Tensor]:
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    shard.detach().copy_(values)
+    return {weight: safe_get_full_fp32_param(weight).cpu() for weight in weights}
+
+
+def _scatter(shard: Tensor, whole: dict[Tensor, Tensor]) -> Tensor:
+    from deepspeed.utils import safe_set_full_fp32_param
+
+    shard.detach().zero_()
+    for weight, value in whole.items():
+        safe_set_full_fp32_param(weight, value.to(shard.device))
+    return shard.detach()
 
 
 def launched_with(name: str) -> bool:

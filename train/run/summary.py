@@ -61,8 +61,6 @@ def announce_start(options: TrainOptions, loop: TrainingLoop) -> None:
             f"This run has too few updates to learn much (about {max(1, round(planned))}). {cure} more data, "
             f"or go over it more often, as with --epochs {math.ceil(ENOUGH_UPDATES / max(steps_per_epoch, 1))}."
         )
-    if limits := loop.updater.parallelism.limits:
-        warn(limits)
 
 
 def announce_already_finished(options: ScheduleOptions, folder: Path) -> None:
