@@ -1,5 +1,6 @@
 """Signs that do not stop a run, but that deserve one warning when they last."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ class Readings(NamedTuple):
     grad_norm: float
     dynamic_scale: float | None
     memory_share: float
+    lowest_grad_norm: float
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,13 @@ SYMPTOMS = {
         "Lower --learning_rate, or use --dtype bfloat16.",
     ),
     "large gradient": Symptom(
-        lambda now: now.grad_norm > 10,
+        # DPO's loss sums over whole answers, so its norm is this large from the start, and soundly so.
+        lambda now: now.grad_norm > 10 * max(1, now.lowest_grad_norm),
         "The gradient norm stays over 10. Lower --learning_rate, or lengthen the warm-up.",
     ),
     "no gradient": Symptom(
-        lambda now: now.grad_norm < 1e-5,
+        # Exactly 0 is GRPO with equal rewards, which has a diagnosis of its own.
+        lambda now: 0 < now.grad_norm < 1e-5,
         "The gradient norm has collapsed toward zero. Either the data is learned by heart and the run can end, "
         "or fp16 loses the gradients: use a larger loss scale, or --dtype bfloat16.",
     ),
@@ -52,10 +56,12 @@ class Symptoms:
     def __init__(self) -> None:
         self.streaks: Counter[str] = Counter()
         self.warned: set[str] = set()
+        self.lowest_grad_norm = math.inf
 
     def observe(self, grad_norm: float, dynamic_scale: float | None, memory_share: float) -> list[str]:
         """Take one update's readings, and return the advice that is newly due."""
-        now = Readings(grad_norm, dynamic_scale, memory_share)
+        self.lowest_grad_norm = min(self.lowest_grad_norm, grad_norm)
+        now = Readings(grad_norm, dynamic_scale, memory_share, self.lowest_grad_norm)
         self.streaks = Counter({name: self.streaks[name] + 1 for name, each in SYMPTOMS.items() if each.shows_in(now)})
         due = [name for name, streak in self.streaks.items() if streak >= SYMPTOMS[name].steps]
         new = [name for name in due if name not in self.warned]
