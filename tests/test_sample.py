@@ -69,7 +69,7 @@ def test_the_demo_asks_the_model_that_it_trained(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs" / "demo-1").mkdir(parents=True)
     out = mindling("demo", "--max_steps", 2).out
-    assert "0 of 10 answers are right" in out
+    assert re.findall(r"(\d+) of 10 answers are right", out) == ["0"]
     *_, chat, flag, model = shlex.split(out.partition("To go on chatting:")[2].split("\n")[2])
     assert (chat, tmp_path / model) == ("chat", tmp_path / "runs" / "demo-2" / "sft")
     assert "tokens/s" in mindling(chat, flag, model, "--prompt", "Hello!", "--max_new_tokens", 2).err
