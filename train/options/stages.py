@@ -198,8 +198,7 @@ class GRPOOptions(TuneOptions):
     main_flags = ("model", "data_path", "reward", "num_generations", "max_new_tokens", *USUAL_FLAGS)
 
     reward: tuple[str, ...] = ()
-    """FILE.py:FUNCTION, exact_answer, contains_answer, final_number, thinking_format, tool_call, length, repetition.
-    By default, final_number or exact_answer, whichever suits the data's answers."""
+    """FILE.py:FUNCTION, or a built-in one that docs/grpo.md lists. By default, final_number or exact_answer."""
     reward_weights: tuple[float, ...] = ()
     """One number for each --reward. By default, they count equally."""
     num_generations: Length = 8

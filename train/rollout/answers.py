@@ -35,6 +35,8 @@ JOINT = re.compile(r" ?[-+*×÷/] ?|:")
 BEFORE_IN_FORMULA = re.compile(r"(?:[0-9a-z)}π] ?[-+×÷/] ?|[√^_{]|sqrt ?)\(?$")
 AFTER_IN_FORMULA = re.compile(r" ?(?:[π√^]|\\pi|\\sqrt|[+×÷/] ?[0-9(\\])")
 WITH_UNIT = re.compile(r"(?:[a-z] ?= ?)?#(?: ?\(?[^\s#\d]{1,12}\)?)?[.。]?")
+# An answer of several parts, as (1, 2) or 3小时20分, and not a sum with its result.
+SEVERAL = re.compile(r"[^#]{0,4}#(?:(?![^#]*(?:[-+*×÷/:是得于]|is|are))[^#=]{1,7}(?:[a-z] ?= ?)?#)+[^#]{0,8}")
 FORMULA_SIGN = re.compile(r"\\[a-z]|[√π^]|\) ?[-+*/]|[-+*/] ?\(")
 
 NUMERAL = "[零一二两三四五六七八九十百][零一二两三四五六七八九十百千万亿点]*"
@@ -97,6 +99,9 @@ def ends_in(reply: str, answer: str) -> bool:
     if is_formula(answer):
         *_, last = [reply, *re.findall(r"\$([^$]+)\$", reply)]
         return same_formula(re.split(r"[\u4e00-\u9fff]+(?=[^。.])|\bis\b", last)[-1], answer)
+    if SEVERAL.fullmatch(NUMBER.sub("#", _plain(answer))):
+        ours, theirs = (list(map(_value, NUMBER.finditer(_plain(each)))) for each in (reply, answer))
+        return ours[-len(theirs) :] == theirs
     said, wanted = last_number(reply), last_number(answer)
     # To "what percentage", with the answer 25, 25% is right too.
     is_whole = isinstance(wanted, Fraction) and wanted.denominator == 1 and "%" not in _plain(answer)
@@ -145,7 +150,7 @@ def _plain(text: str, numerals: re.Pattern[str] = STATED_NUMERAL) -> str:
 
 
 def _in_digits(numeral: str) -> str:
-    with suppress(ValueError, KeyError):
+    with suppress(ValueError, LookupError, OverflowError):
         return f"{cn2an('一百' if numeral == '百' else numeral, 'smart'):.15g}"
     return numeral
 
