@@ -38,9 +38,10 @@ class UpdateResult:
 class WeightUpdater:
     def __init__(self, accelerator: Accelerator, objective: Objective, optimizer: Optimizer, grad_clip: float) -> None:
         self.accelerator, self.objective, self.grad_clip = accelerator, objective, grad_clip
-        # `prepare` makes the objective compute in half precision, and shares its gradients among the processes.
-        self.prepared, self.optimizer = accelerator.prepare(objective, optimizer)
         self.parallelism = parallelism_of(accelerator)
+        # `prepare` makes the objective compute in half precision, and shares its gradients among the processes.
+        with self.parallelism.keeping_fp32(objective, optimizer):
+            self.prepared, self.optimizer = accelerator.prepare(objective, optimizer)
         self.runner = MicroBatchRunner(accelerator, objective, self.prepared, forward_backward)
 
     def update(self, micro_batches: Sequence[Batch], count: int) -> UpdateResult:

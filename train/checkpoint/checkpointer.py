@@ -68,7 +68,7 @@ class Checkpointer:
                 self._start_writing(self.trusted_step(self.progress.step))
 
         self.wait()
-        with self.pace.timed():
+        with self.pace.timed(), self.updater.parallelism.gathered():
             on_first_process(start)
         self.unconfirmed, self.saved_at_seconds = True, self.progress.seconds_here
 
@@ -92,8 +92,9 @@ class Checkpointer:
     def finish(self) -> None:
         # The checkpoint that says "finished" comes last, so that it vouches for the results.
         self.wait()
-        on_first_process(self.write_results)
-        on_first_process(lambda: self._start_writing(trusted_step=self.progress.step))
+        with self.updater.parallelism.gathered():
+            on_first_process(self.write_results)
+            on_first_process(lambda: self._start_writing(trusted_step=self.progress.step))
         self.unconfirmed = True
         self.wait()
 
@@ -151,8 +152,8 @@ class Checkpointer:
         Returns the rollback that the run has taken since that checkpoint was saved, if there is one.
         """
         saved = files.read_state(checkpoint)
-        if not self.updater.parallelism.is_sharded:
-            tensors.restore_tensors(checkpoint, self.writer.model, self.updater.optimizer)
+        with self.updater.parallelism.gathered() as optimizer:
+            tensors.restore_tensors(checkpoint, self.writer.model, optimizer)
         for name, part in self.parts.items():
             part.restore(saved[name])
         self.discard_after(self.progress.step)
@@ -165,7 +166,7 @@ class Checkpointer:
         return None
 
     def _start_writing(self, trusted_step: int) -> None:
-        now, optimizer = self.progress.now, None if self.updater.parallelism.is_sharded else self.updater.optimizer
+        now, optimizer = self.progress.now, self.updater.optimizer
         live = self.writer.tensor_files() | {TENSORS: tensors.live_training_tensors(self.writer.model, optimizer)}
         model_files = self.snapshots.take(live)
         training_tensors, record = model_files.pop(TENSORS), self.writer.record(now)

@@ -83,14 +83,13 @@ class Precision:
             self.dtype = "float32"
 
     def state(self) -> dict[str, Any]:
-        if self.accelerator.scaler is None or self.scale_is_fixed:
+        if self.scale_is_fixed:
             return {}
-        scaler = self.accelerator.scaler.state_dict()
-        return {"scale": scaler["scale"], "clean_steps": scaler["_growth_tracker"]}
+        return parallelism_of(self.accelerator).scaler_state(self.accelerator, self.prepared)
 
     def restore(self, state: dict[str, Any]) -> None:
         if state and not self.scale_is_fixed:
-            self._set_scaler(scale=state["scale"], _growth_tracker=state["clean_steps"])
+            parallelism_of(self.accelerator).restore_scaler(self.accelerator, self.prepared, **state)
 
     def _set_scaler(self, **values: float) -> None:
         if (scaler := self.accelerator.scaler) is not None:

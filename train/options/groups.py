@@ -66,7 +66,7 @@ class BatchOptions(Bounded):
     """The size of an update."""
 
     max_seq_len: Length = 512
-    """Positions in one sequence."""
+    """Positions in one sequence. Unless it is given, it is raised to fit long chats."""
     batch_size: Count = 16
     """A micro-batch holds at most this many times max_seq_len positions, so short texts come in more rows."""
     accumulation_steps: Count | None = None

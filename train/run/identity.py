@@ -37,7 +37,7 @@ def identity_of(options: TrainOptions, initial: InitialModel, tokenizer: Tokeniz
         "data": [source.watch.fingerprint if source.watch else source.fingerprint() for source in data.reader.files],
         "data digests": [source.watch.digest if source.watch else source.digest() for source in data.reader.files],
         PIECE_BYTES: data.piece_bytes,
-        **({} if data.reader.inputs.legacy else {READER_VERSION: 2}),
+        **({} if data.reader.inputs.legacy else {READER_VERSION: data.reader.inputs.version}),
         "tokenizer": tokenizer.fingerprint,
         "starting model": initial.fingerprint,
         "held-out share (--val_path, --val_fraction)": 0 if options.val_path else options.val_fraction,

@@ -20,6 +20,7 @@ from mindling.train.run import folder as run_folder
 from mindling.train.run import summary
 from mindling.train.run.build import build_run
 from mindling.train.run.data import RunData
+from mindling.train.run.length import fitted_to_rows
 from mindling.train.run.resuming import earlier_run, initial_model_of
 from mindling.train.run.stage import Stage
 
@@ -36,8 +37,8 @@ def run_stage(stage: Stage) -> Path:
         summary.announce_built_in_rows(initial.settings.get("preset"))
     data = RunData.open(stage.options, stage.rows, stage.built_in_rows, earlier.identity if earlier else None)
     data.refuse_patience_without_held_out(stage.options.patience)
-    if initial.tokenizer is not None:
-        data.refuse_mostly_dropped(initial.tokenizer, stage.options.max_seq_len)
+    if earlier is None:
+        stage, initial = fitted_to_rows(stage, initial, data)
 
     with (
         joined(device) as processes,
