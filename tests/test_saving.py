@@ -156,3 +156,10 @@ def test_the_curve_is_the_same_after_a_kill_and_on_two_processes(tmp_path, comma
     assert len(column(tmp_path / "whole", "val_share")) == 9
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
     assert_same_run(tmp_path / "two", tmp_path / "whole", tolerance=1e-4)
+
+
+def test_grpo_has_a_curve_beside_the_evaluations_that_its_guard_judges(tmp_path, command):
+    _, *words = command(tmp_path, "sft", max_steps=30, max_new_tokens=4, **BY_DEFAULT)
+    mindling("grpo", *words, "--reward", "length")
+    assert [row["step"] for row in rows(tmp_path, "val_reward") if "val_share" not in row] == [0, 25, 30]
+    assert [step for step, _ in column(tmp_path, "val_share")] == list(range(3, 30, 3))

@@ -51,7 +51,7 @@ def grpo(options: GRPOOptions) -> Path:
         source=lambda stream, objective: RolloutSource(
             stream, objective.model, rewards, tools, options.filled(max_seq_len=stream.maker.max_seq_len)
         ),
-        measure=RolloutSource.measure,
+        held_out=RolloutSource.held_out,
         guard=RewardGuard,
         objective=lambda model: Policy(model, options, rewards.names),
         write_sample=reply_to_a_question,

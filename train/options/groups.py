@@ -195,6 +195,9 @@ class GuardOptions(Bounded):
 class ReportOptions(Bounded):
     """Logging and evaluating."""
 
+    guarded_eval_interval: ClassVar[int | None] = None
+    """The default --eval_interval of a stage whose guard depends on the evaluations."""
+
     log_interval: Count = 10
     """Steps between rows of metrics.jsonl."""
     eval_interval: Count | None = None

@@ -194,6 +194,7 @@ class GRPOOptions(TuneOptions):
 
     stage = "grpo"
     sample_recipe = "sample-grpo"
+    guarded_eval_interval = 25
     default_rate = 2e-5
     main_flags = ("model", "data_path", "reward", "num_generations", "max_new_tokens", *USUAL_FLAGS)
 
@@ -225,8 +226,8 @@ class GRPOOptions(TuneOptions):
     """The weight of the KL divergence from the starting model. Above 0, it takes a copy of the weights."""
     val_fraction: ShareBelowOne = 0.1
     """The share of the prompts to set aside. At most 256 of them are answered at an evaluation."""
-    eval_interval: Count | None = 25
-    """Steps between evaluations, by which the guard judges the run too."""
+    eval_interval: Count | None = None
+    """Steps between evaluations, by which the guard judges the run too. By default 25, with a point at each tenth."""
     min_updates: CountOrZero | None = 0
     """An update keeps its size, however few the prompts are."""
     weight_decay: NonNegative = 0.0

@@ -1,9 +1,9 @@
 """Running a model on rows that it does not train on: all of them, or an even sample."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from accelerate.utils import gather_object
@@ -57,21 +57,6 @@ class HeldOutBatches:
         accelerator = self.updater.accelerator
         ours = groups[accelerator.process_index :: accelerator.num_processes]
         return [Batch.of(group, self.sizes.max_seq_len) for group in ours]
-
-
-@dataclass
-class HeldOutRecords:
-    """For a stage that measures in its own way, as GRPO does by writing replies."""
-
-    records: Sequence[Any]
-    measure_records: Callable[[list[Any]], Totals]
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return len(self.records), len(self.records)
-
-    def measure(self, stride: int = 1) -> list[Totals]:
-        return [self.measure_records(list(self.records[::stride]))]
 
 
 def measure_together(updater: WeightUpdater, tokenizer: Tokenizer, batches: list[Batch]) -> Totals:

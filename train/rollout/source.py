@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar, cast
 
@@ -72,11 +72,12 @@ class RolloutSource:
         sizes = len(rollouts), tokens, real, sum(gather_object([ours]))
         return GlobalBatch(before.batch_index, list(batches), *sizes, self.position, waited_seconds=0.0)
 
-    def measure(self, held_out: Sequence[Task]) -> Totals:
+    def held_out(self, tasks: Sequence[Task]) -> "HeldOutPrompts":
+        in_order = sorted(tasks, key=self.stream.maker.reader.content_hash)
+        return HeldOutPrompts(self, list(islice(filter(self.order.fits, in_order), MOST_HELD_OUT)))
+
+    def measure(self, tasks: Sequence[Task]) -> Totals:
         """The rewards of the likeliest reply to each prompt."""
-        maker = self.stream.maker
-        fitting = (task for task in sorted(held_out, key=maker.reader.content_hash) if self.order.fits(task))
-        tasks = list(islice(fitting, MOST_HELD_OUT))
         places = range(self.stream.owned.start, len(tasks), self.stream.owned.step)
         _, figures = self._play_and_score({place: self._episode(tasks[place], None) for place in places})
         sums = {name: math.fsum(each[name] for each in figures) for name in figures[0]}
@@ -155,6 +156,19 @@ class RolloutSource:
         parts = [rollouts[lane * self.rows : (lane + 1) * self.rows] for lane in self.stream.owned]
         parts += [[]] * (self.stream.micro_batches_each - len(parts))
         return [RolloutBatch.of_rollouts(part, self.options.max_seq_len) for part in parts]
+
+
+@dataclass(frozen=True)
+class HeldOutPrompts:
+    source: RolloutSource
+    tasks: list[Task]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.tasks), len(self.tasks)
+
+    def measure(self, stride: int = 1) -> list[Totals]:
+        return [self.source.measure(self.tasks[::stride])]
 
 
 def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:

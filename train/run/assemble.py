@@ -43,8 +43,10 @@ def assemble_loop(
     probe_rows: list[Batch] | None,
 ) -> TrainingLoop:
     progress = RunProgress(options, state)
-    # Where the evaluations end the run, the clock must not decide when they happen.
-    eval_interval = options.eval_interval or (USUAL_INTERVAL if options.patience else None)
+    # Where the evaluations end the run or roll it back, the clock must not decide when they happen.
+    eval_interval = (
+        options.eval_interval or options.guarded_eval_interval or (USUAL_INTERVAL if options.patience else None)
+    )
     updater.runner.tell = lambda detail: metrics.event(progress.step + 1, "out_of_memory", detail)
     evaluating, saving = (
         Pace(progress, eval_interval, EVALUATING_SHARE),

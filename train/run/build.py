@@ -1,6 +1,5 @@
 """From a stage and its data to a loop that is ready to run: new, or as its checkpoint left it."""
 
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,7 +22,7 @@ from mindling.train.options import TrainOptions
 from mindling.train.options.settings import saved_settings
 from mindling.train.options.update_size import leaves_batch_size_open
 from mindling.train.progress import ResumeState
-from mindling.train.report.held_out import HeldOut, HeldOutBatches, HeldOutRecords
+from mindling.train.report.held_out import HeldOut, HeldOutBatches
 from mindling.train.report.metrics import Metrics
 from mindling.train.report.samples import ChosenSamples
 from mindling.train.report.trackers import trackers
@@ -73,8 +72,8 @@ def build_run(
     source = stage.source(data.stream(tokenizer, options, lanes, processes), objective)
     batches = data.held_out_batches(*share)
     held_out: HeldOut | None = None
-    if batches is not None and stage.measure:
-        held_out = HeldOutRecords(data.held_out_records, partial(stage.measure, source))
+    if batches is not None and stage.held_out:
+        held_out = stage.held_out(source, data.held_out_records)
     elif batches is not None:
         held_out = HeldOutBatches(updater, tokenizer, options, data.held_out_batches_by_source(*share) or [batches])
     chosen = ChosenSamples(model, tokenizer, options.sample_prompts, as_chat=stage.try_with == "chat")
@@ -91,7 +90,7 @@ def build_run(
         identity=identity,
         held_out=held_out,
         held_out_hash=sum(map(data.reader.content_hash, data.held_out_records)) % 2**53,
-        probe_rows=None if stage.measure else data.probe_batches(*share),
+        probe_rows=None if stage.held_out else data.probe_batches(*share),
         write_samples=chosen
         if options.sample_prompts
         else lambda: [stage.write_sample(model, tokenizer, batches or [])],

@@ -12,8 +12,8 @@ from mindling.train.data.batching.source import FileSource, UpdateSource
 from mindling.train.data.rows.examples import RowFormat
 from mindling.train.guard.rules import Guard
 from mindling.train.objectives import Objective
-from mindling.train.objectives.totals import Totals
 from mindling.train.options import TrainOptions
+from mindling.train.report.held_out import HeldOut
 from mindling.train.report.samples import Sample
 from mindling.train.run.initial_model import InitialModel
 
@@ -40,8 +40,8 @@ class Stage:
     """What to train on without --data_path."""
     source: Callable[[Stream, Objective], UpdateSource] = from_files
     """What each update is made of."""
-    measure: Callable[[Any, list[Any]], Totals] | None = None
-    """Evaluates, given the source and the held-out records. By default, the objective is run on their tokens."""
+    held_out: Callable[[Any, list[Any]], HeldOut] | None = None
+    """What to evaluate on, given the source and the held-out records. By default, the objective on their tokens."""
     guard: type[Guard] = Guard
     """What counts as a blow-up."""
     objective: Callable[[GPT], Objective]

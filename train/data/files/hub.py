@@ -16,7 +16,7 @@ from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import read_json, write_json, written_aside
 from mindling.text import counted
-from mindling.train.data.files.convert import cache_folder
+from mindling.train.data.files.cache import cache_folder
 from mindling.train.data.files.selection import MARKUP_SUFFIXES, ROW_SUFFIXES, suffix_of
 
 LARGE_DOWNLOAD_BYTES = 10**9
