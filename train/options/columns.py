@@ -26,19 +26,6 @@ USUAL_NAMES = {
 }
 # These are the text only in a row that holds no other prose, since they also name one half of an exchange.
 LOOSE_TEXT_NAMES = ("content", "raw_content", "document", "article", "body", "story", "code", "内容", "文章")
-# All that was known to the runs that record no version of the reader. They go on as they began.
-LEGACY_NAMES = dict.fromkeys(USUAL_NAMES, "") | {
-    "text": "text",
-    "system": "system",
-    "prompt": "instruction prompt question",
-    "input": "input",
-    "response": "output completion",
-    "history": "history",
-    "messages": "conversations messages conversation",
-    "chosen": "chosen",
-    "rejected": "rejected",
-    "tools": "tools functions",
-}
 ROLES_IN_A_MESSAGE = ("system", "prompt", "input", "reasoning", "response")
 MOST_LAYOUTS = 1000
 Layout = tuple[dict[str, str], dict[str, list[str]]]
@@ -55,7 +42,6 @@ class Columns:
     given: tuple[tuple[str, str], ...] = ()
     """Each role and key of `--columns`. An empty key switches the role's usual names off."""
     text_key: str = "text"
-    legacy: bool = False
 
     @classmethod
     def parse(cls, words: Sequence[str], text_key: str = "text") -> Self:
@@ -83,7 +69,7 @@ class Columns:
     def usual(self) -> dict[str, list[str]]:
         """A key that the user has given to one role no longer plays another."""
         taken = {plain_name(key) for keys in self.named.values() for key in keys}
-        table = {role: names.split() for role, names in (LEGACY_NAMES if self.legacy else USUAL_NAMES).items()}
+        table = {role: names.split() for role, names in USUAL_NAMES.items()}
         table["text"] = table["text"] if self.text_key == "text" else [self.text_key]
         return {role: [name for name in names if name not in taken] for role, names in table.items()}
 

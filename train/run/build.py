@@ -100,6 +100,8 @@ def build_run(
             loop.recovery.guard.restore(saved["guard"])
             loop.recovery.forget_retries(checkpoint_step(checkpoint))
         loop.recovery.resume(checkpoint)
+        if data.is_migrating:  # They were measured on other rows.
+            loop.recovery.guard.recent.probe_losses.clear()
     return options, loop
 
 

@@ -25,7 +25,6 @@ from mindling.train.data.batching.pools import BatchMaker
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.cache import cache_folder
 from mindling.train.data.files.inputs import open_inputs
-from mindling.train.data.files.selection import NEWEST_READER
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES
 from mindling.train.data.rows.documents import Documents
@@ -34,10 +33,11 @@ from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_who
 from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
 from mindling.train.data.rows.reader import Reader
 from mindling.train.options import TrainOptions
+from mindling.train.run.migration import changes_in_reading
 
 FEWEST_PROBE_ROWS, MOST_PROBE_ROWS, PROBE_POSITIONS = 8, 32, 2048
 PIECE_BYTES = "size of a long document's pieces"
-READER_VERSION = "version of the reader"
+BY_PROMPT, ORDER = "rule for holding out prompts", "order of the data"
 # Each worker process tokenizes on several threads, and takes a few seconds to start.
 MOST_WORKERS, SMALLEST_DATA_FOR_WORKERS = 4, 2_000_000
 
@@ -52,6 +52,11 @@ class RunData:
     """The size of the pieces that long documents are cut into, if they are."""
     held_out_by_source: list[list[Any]] = field(default_factory=list)
     """The same records, by the entry of --data_path that they come from, if there are several."""
+    by_prompt: bool = True
+    """Whether all that resembles a held-out row is skipped too. A run keeps the held-out rows that it began with."""
+    order: int = 0
+    """How many migrations have given the run a new order of data."""
+    is_migrating: bool = False
 
     @classmethod
     def open(
@@ -66,8 +71,7 @@ class RunData:
         `identity` is that of the run being resumed, which reads the data as it did at first.
         """
         options.check_weights()
-        paths, version = list(options.data_path), identity.get(READER_VERSION, 1) if identity else NEWEST_READER
-        read = partial(open_inputs, options=options, version=version, is_resumed=identity is not None)
+        paths, read = list(options.data_path), partial(open_inputs, options=options, is_resumed=identity is not None)
         if not paths:
             paths = [str(rows_as_file(options.stage, built_in_rows() if built_in_rows else sample_rows(options.stage)))]
         val_inputs = read([options.val_path], splits=False) if options.val_path else None
@@ -77,30 +81,51 @@ class RunData:
         reader = Reader.of(inputs, row_format, options)
         reader = reader.over(Blocks(_as_at_first(reader.inputs.sources, identity["data"] if identity else [])))
         reader.check()
-        piece_bytes = (
-            piece_size(reader.blocks.total_bytes, options.max_seq_len) if isinstance(row_format, Documents) else None
-        )
-        piece_bytes = identity.get(PIECE_BYTES) if identity else piece_bytes  # Format 1 cut nothing.
+        data = cls(reader, [], frozenset())
+        if identity:
+            data._go_on_from(identity, options)
+        elif isinstance(row_format, Documents):
+            data.piece_bytes = piece_size(reader.blocks.total_bytes, options.max_seq_len)
         for source in reader.sources:
             source.start_watching()
-        if piece_bytes:
-            reader = with_long_documents_cut(reader, piece_bytes)
+        if data.piece_bytes:
+            data.reader = with_long_documents_cut(reader, data.piece_bytes)
         if val_inputs:
-            val_reader = Reader.of(val_inputs, row_format, options)
-            val_reader.inputs.name_skipped()
-            records, hashes = read_whole(val_reader), frozenset[int]()
-            if version >= 3 and not inputs.is_val_path:
-                hashes = hashes_to_skip(reader, records, piece_bytes)
-                refuse_if_all_held_out(reader, hashes, "--val_path")
-                if any(reader.is_held_out(each, hashes) for each in reader.sample(FIT_SAMPLE_BYTES)):
-                    say("Some rows of the data, or their prompts, are in --val_path too, and are left out of training.")
-            return cls(reader, records, hashes, piece_bytes)
-        by_source = hold_out(reader, options.val_fraction)
-        if options.val_fraction and not any(by_source):
+            data._hold_out_val_path(Reader.of(val_inputs, row_format, options))
+        else:
+            data._hold_out_a_share(options.val_fraction)
+        return data
+
+    def _go_on_from(self, identity: dict[str, Any], options: TrainOptions) -> None:
+        self.piece_bytes, self.by_prompt = identity.get(PIECE_BYTES), identity.get(BY_PROMPT, False)
+        changes = changes_in_reading(identity, self.reader, options.out_dir)
+        self.is_migrating, self.order = bool(changes), identity.get(ORDER, 0) + bool(changes)
+        if changes:
+            say(
+                f"This version reads the run's data differently: {'; '.join(changes)}. The run keeps its weights, "
+                "optimizer, schedule and history, and takes a new order of data from here on. Rows that are now held "
+                "out may have been trained on."
+            )
+
+    def _hold_out_val_path(self, val_reader: Reader) -> None:
+        val_reader.inputs.name_skipped()
+        reader, self.held_out_records = self.reader, read_whole(val_reader)
+        if self.by_prompt and not reader.inputs.is_val_path:
+            self.held_out_hashes = hashes = hashes_to_skip(reader, self.held_out_records, self.piece_bytes)
+            refuse_if_all_held_out(reader, hashes, "--val_path")
+            if any(reader.is_held_out(each, hashes) for each in reader.sample(FIT_SAMPLE_BYTES)):
+                say("Some rows of the data, or their prompts, are in --val_path too, and are left out of training.")
+
+    def _hold_out_a_share(self, fraction: float) -> None:
+        reader, by_source = self.reader, hold_out(self.reader, fraction, self.by_prompt)
+        if fraction and not any(by_source):
             say("There are too few rows to hold any out, so the run has no held-out loss. --val_path gives one.")
-        records = [record for each in by_source for record in each]
-        hashes = hashes_to_skip(reader, records, piece_bytes if inputs.validation else None)
-        return cls(reader, records, hashes, piece_bytes, by_source if by_source[1:] else [])
+        self.held_out_records = records = [record for each in by_source for record in each]
+        self.held_out_by_source = by_source if by_source[1:] else []
+        if self.by_prompt:
+            self.held_out_hashes = hashes_to_skip(reader, records, self.piece_bytes if reader.inputs.validation else None)
+        else:
+            self.held_out_hashes = frozenset(map(reader.content_hash, records))
 
     def refuse_patience_without_held_out(self, patience: int | None) -> None:
         if patience and not self.held_out_records:
@@ -150,6 +175,7 @@ class RunData:
             workers=0 if on_cpu or small else min(MOST_WORKERS, threads),
             epochs=0 if on_cpu else options.epoch_limit or math.inf,
             mixture=mixture,
+            order=self.order,
         )
 
     def held_out_batches(

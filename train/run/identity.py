@@ -18,8 +18,9 @@ from mindling.train.data.files.paths import list_files
 from mindling.train.data.rows.reader import Reader
 from mindling.train.objectives import Objective
 from mindling.train.options import TrainOptions
-from mindling.train.run.data import PIECE_BYTES, READER_VERSION, RunData
+from mindling.train.run.data import BY_PROMPT, ORDER, PIECE_BYTES, RunData
 from mindling.train.run.initial_model import InitialModel
+from mindling.train.run.migration import READER_VERSION, THIS_READER
 
 # These decide which examples each update holds, or what the saved optimizer state means.
 KEPT_ON_RESUME = (
@@ -36,7 +37,7 @@ INPUTS = {
 }
 CODE, ASKED_BATCH_SIZE = "code digests", "batch size asked for"
 # A run goes on with other held-out rows, with a mended reward, and by its first command although its size was fitted.
-MAY_CHANGE = (INPUTS["val_path"], CODE, ASKED_BATCH_SIZE)
+MAY_CHANGE = (INPUTS["val_path"], CODE, ASKED_BATCH_SIZE, ORDER, READER_VERSION)
 FILES_RECORDED = 10
 # What a run had, if it began before these flags existed.
 UNSET: dict[str, Any] = {"--columns": [], "--data_weights": [], "--rope_scaling_factor": None}
@@ -51,7 +52,9 @@ def identity_of(options: TrainOptions, initial: InitialModel, tokenizer: Tokeniz
         "data": [source.watch.fingerprint if source.watch else source.fingerprint() for source in data.reader.files],
         **file_digests(options, data.reader),
         PIECE_BYTES: data.piece_bytes,
-        **({} if data.reader.inputs.legacy else {READER_VERSION: data.reader.inputs.version}),
+        BY_PROMPT: data.by_prompt,
+        ORDER: data.order,
+        READER_VERSION: THIS_READER,
         "tokenizer": tokenizer.fingerprint,
         "starting model": initial.fingerprint,
         "held-out share (--val_path, --val_fraction)": 0 if options.val_path else options.val_fraction,
@@ -97,6 +100,8 @@ def _with_local_imports(files: list[Path]) -> set[Path]:
 def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any], data_names: list[str]) -> None:
     """Compare what a run must keep in order to go on where it stopped."""
     differences, saved = [], {name: value for name, value in UNSET.items() if name in now} | dict(saved)
+    if now[ORDER] != saved.get(ORDER, 0):  # The migration has found that the user's files are as they were.
+        saved |= {name: now[name] for name in ("data", INPUTS["data_path"])}
     for name in (name for name in saved if saved[name] != now.get(name) and name not in MAY_CHANGE):
         if name == "data digests" and saved["data"] != now["data"]:
             continue

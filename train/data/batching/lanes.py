@@ -6,9 +6,10 @@ So the updates depend on the number of lanes but not on the number of processes,
 share, and two integers say where a lane stands.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.mixture import Mixture
@@ -26,6 +27,13 @@ class LanePosition:
     bad_rows: int = 0
     dropped: int = 0
     truncated: int = 0
+    order: int = 0
+    """Which of the run's orders of data `pool` and `offset` count in. Only a migration begins another."""
+
+    def carried_over(self, order: int, share: float, pools: int, size_of: Callable[[int], int]) -> "LanePosition":
+        """The place that lies as far into an epoch of another order, so that the schedule goes on without a jump."""
+        pool = int(share * pools)
+        return replace(self, order=order, pool=pool, offset=int((share * pools - pool) * size_of(pool)))
 
 
 class Lane:
@@ -94,28 +102,36 @@ class Stream:
         workers: int = 0,
         epochs: float = 0,
         mixture: Mixture | None = None,
+        order: int = 0,
     ) -> None:
         """`workers` are processes that tokenize. Up to `epochs`, each epoch's first pools are made ahead of time."""
         self.maker, self.lane_count, self.seed, self.mixture = maker, lane_count, seed, mixture
-        self.owned = range(rank, lane_count, processes)
+        self.owned, self.order = range(rank, lane_count, processes), order
         self.micro_batches_each = -(-lane_count // processes)
         self.empty_batch = Batch.of([], maker.max_seq_len)
         self.workers, self.epochs = PoolWorkers(maker, workers), epochs
-        # Enough orders to keep every worker busy, however few lanes this process has.
+        # Enough pools to keep every worker busy, however few lanes this process has.
         self.pools_ahead = max(1, -(-workers // max(1, len(self.owned))))
-        self.ordered: dict[tuple[int, int, int], Future[Pool]] = {}
+        self.prefetched: dict[tuple[int, int, int], Future[Pool]] = {}
         """By epoch, lane and pool."""
         self.epoch = 0
         self.lanes: list[Lane] = []
 
     def seek(self, epoch: int, positions: Sequence[LanePosition]) -> None:
         """Go straight to a position in an epoch, reading nothing that lies before it."""
-        for key in [key for key in self.ordered if key[0] != epoch or key[2] != positions[key[1]].pool]:
-            self.ordered.pop(key).cancel()
+        for key in [key for key in self.prefetched if key[0] != epoch or key[2] != positions[key[1]].pool]:
+            self.prefetched.pop(key).cancel()
         self.epoch, plans = epoch, self._plans(epoch)
         for index, plan in plans.items():
-            self._order(epoch, index, plan, positions[index].pool)
+            self._prefetch(epoch, index, plan, positions[index].pool)
         self.lanes = [Lane(self, index, plan, positions[index]) for index, plan in plans.items()]
+
+    def carried_over(self, epoch: int, share: float, positions: Sequence[LanePosition]) -> list[LanePosition]:
+        """For positions that were saved in another order of data."""
+        moved = list(positions)
+        for index, plan in self._plans(epoch).items():
+            moved[index] = moved[index].carried_over(self.order, share, len(plan), partial(self._batches_in, plan))
+        return moved
 
     def next_micro_batches(self) -> list[Batch]:
         """One from each lane. Every process gets equally many, or they would wait for each other."""
@@ -124,10 +140,10 @@ class Stream:
 
     def fetch(self, lane: int, plan: list[BlockIds], pool: int) -> Pool:
         for wanted in range(pool, pool + self.pools_ahead + 1):
-            self._order(self.epoch, lane, plan, wanted)
+            self._prefetch(self.epoch, lane, plan, wanted)
         if pool == len(plan) - 1 and self.epoch + 1 < self.epochs:
-            self._order(self.epoch + 1, lane, self._plans(self.epoch + 1)[lane], 0)
-        return self.ordered.pop((self.epoch, lane, pool)).result()
+            self._prefetch(self.epoch + 1, lane, self._plans(self.epoch + 1)[lane], 0)
+        return self.prefetched.pop((self.epoch, lane, pool)).result()
 
     def close(self) -> None:
         self.workers.close()
@@ -145,6 +161,9 @@ class Stream:
         dealt = self.deal(epoch, self.lane_count)
         return {index: self.maker.reader.blocks.cut(dealt[index], self.maker.pool_bytes) for index in self.owned}
 
-    def _order(self, epoch: int, lane: int, plan: list[BlockIds], pool: int) -> None:
-        if pool < len(plan) and (key := (epoch, lane, pool)) not in self.ordered:
-            self.ordered[key] = self.workers.order(plan[pool], self.seed, *key)
+    def _batches_in(self, plan: list[BlockIds], pool: int) -> int:
+        return len(self.maker.pool(plan[pool], 0).batches)
+
+    def _prefetch(self, epoch: int, lane: int, plan: list[BlockIds], pool: int) -> None:
+        if pool < len(plan) and (key := (epoch, lane, pool)) not in self.prefetched:
+            self.prefetched[key] = self.workers.submit(plan[pool], self.seed, *key)

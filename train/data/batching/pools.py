@@ -63,12 +63,11 @@ class BatchMaker:
         """Nearly all the work, and none of it needs torch. This is what a worker process runs."""
         rows = self.reader.read(ids, spellings)
         hashes = [self.reader.content_hash(record) for record in rows.records]
-        # A run that began before sources were told apart keeps its order of examples.
-        count = 1 if self.reader.inputs.legacy else len(self.reader.inputs.entries)
+        count = len(self.reader.inputs.entries)
         records: list[list[Any]] = [[] for _ in range(count)]
         for record, entry in zip(rows.records, rows.entries, strict=True):
             if not self.reader.is_held_out(record, self.held_out):
-                records[entry % count].append(record)
+                records[entry].append(record)
         encoded = [self.reader.format.encode(each, self.tokenizer, self.max_seq_len) for each in records]
         examples = [example for each in encoded for example in each.examples]
         groups = group_examples(examples, self.batch_size, self.max_seq_len)

@@ -21,6 +21,10 @@ class PromptOrder:
     def take(self, count: int, position: DataPosition) -> tuple[list[Any], DataPosition]:
         """Fewer at the end of an epoch."""
         epoch, lane, plan, taken = position.epoch, position.lanes[0], self._plan(position.epoch), list[Any]()
+        if lane.order != self.stream.order:
+            lane = lane.carried_over(
+                self.stream.order, position.share_of_epoch, len(plan), lambda pool: len(self._pool(epoch, pool)[0])
+            )
         share = 0.0
         while len(taken) < count and lane.pool < len(plan):
             records, rows, dropped = self._pool(epoch, lane.pool)

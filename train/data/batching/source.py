@@ -39,6 +39,10 @@ class DataPosition:
     kept: dict[str, Any] | None = None
     """As JSON, what the source has made and will hand out again: GRPO's replies, under --num_iterations."""
 
+    @property
+    def share_of_epoch(self) -> float:
+        return self.epochs_done - self.epoch
+
 
 @dataclass(frozen=True)
 class GlobalBatch:
@@ -92,6 +96,9 @@ class FileSource:
     position: DataPosition = field(init=False)
 
     def seek(self, position: DataPosition) -> None:
+        if position.lanes[0].order != self.stream.order:
+            lanes = self.stream.carried_over(position.epoch, position.share_of_epoch, position.lanes)
+            position = replace(position, lanes=lanes)
         self.position = position
         self.stream.seek(position.epoch, position.lanes)
 

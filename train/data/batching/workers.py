@@ -30,7 +30,7 @@ class PoolWorkers:
             self.processes = ProcessPoolExecutor(processes, env={"USE_TORCH": "0"}, **start)
         self.use_processes = processes > 0
 
-    def order(self, ids: BlockIds, *seed: int) -> Future[Pool]:
+    def submit(self, ids: BlockIds, *seed: int) -> Future[Pool]:
         return self.threads.submit(self._make, ids, *seed)
 
     def close(self) -> None:

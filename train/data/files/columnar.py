@@ -17,13 +17,13 @@ ROWS_AT_ONCE = 256
 FAULTS = (pyarrow.ArrowException, OSError, UnicodeError, OverflowError)
 
 
-def parquet_rows(path: Path, name: str, keep_nulls: bool = False) -> Rows:
+def parquet_rows(path: Path, name: str) -> Rows:
     try:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False)
             batches = table.iter_batches(ROWS_AT_ONCE, columns=_columns(table.schema_arrow))
             with Progress(f"Converting {name}", table.metadata.num_rows) as progress:
-                for row in _rows(batches, keep_nulls):
+                for row in _rows(batches):
                     progress.advance(1)
                     yield row
     except FAULTS as error:
@@ -47,7 +47,7 @@ def arrow_rows(path: Path, name: str) -> Rows:
                 yield from (wanted.slice(start, ROWS_AT_ONCE) for start in range(0, len(batch), ROWS_AT_ONCE))
 
     try:
-        yield from _rows(batches(), keep_nulls=False)
+        yield from _rows(batches())
     except FAULTS as error:
         raise MindlingError(f"{name} is a truncated or damaged Arrow file ({error}). Fetch it again.") from None
 
@@ -57,13 +57,9 @@ def _columns(schema: Any) -> list[str]:
     return [field.name for field in schema if not pyarrow.types.is_temporal(field.type)]
 
 
-def _rows(batches: Iterator[Any], keep_nulls: bool) -> Rows:
+def _rows(batches: Iterator[Any]) -> Rows:
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-        plain = row if keep_nulls else _without_nulls(row)
-        yield (
-            json.dumps(plain, ensure_ascii=False, default=(lambda _: None) if keep_nulls else _as_json).encode(),
-            number,
-        )
+        yield json.dumps(_without_nulls(row), ensure_ascii=False, default=_as_json).encode(), number
 
 
 def _as_json(value: Any) -> Any:

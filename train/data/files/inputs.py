@@ -11,7 +11,7 @@ from mindling.console import say, warn
 from mindling.errors import MindlingError
 from mindling.train.data.files.opening import Opener, reason_in
 from mindling.train.data.files.paths import TEST_SPLIT, Listing, list_files
-from mindling.train.data.files.selection import NEWEST_READER, ROW_SUFFIXES, TEXT_SUFFIXES, splits_of, suffix_of
+from mindling.train.data.files.selection import ROW_SUFFIXES, TEXT_SUFFIXES, splits_of, suffix_of
 from mindling.train.data.files.sources import Source
 from mindling.train.options.data import DataOptions
 
@@ -28,13 +28,8 @@ class Inputs:
     skipped: dict[str, str] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)
     """The real path of every file that was taken."""
-    version: int = NEWEST_READER
     is_val_path: bool = False
     """Whether one and the same data was given to both flags, to see how well it is learned by heart."""
-
-    @property
-    def legacy(self) -> bool:
-        return self.version == 1
 
     def leave_out_validation(self, why: str) -> None:
         self.skipped |= {source.name: f"a validation split, but {why}" for source in self.validation}
@@ -59,25 +54,24 @@ def open_inputs(
     *,
     splits: bool = True,
     held_out: Collection[str] = (),
-    version: int = NEWEST_READER,
     is_resumed: bool = False,
     most_bytes: float = math.inf,
 ) -> Inputs:
     """`held_out` are the real paths of `--val_path`, which a folder or a glob easily takes in too."""
     if not patterns:
         raise MindlingError("No data was given. Pass a file, a folder or a glob to --data_path.")
-    inputs, opener = Inputs(list(patterns), version=version), Opener(options, version == 1, most_bytes)
+    inputs, opener = Inputs(), Opener(options, most_bytes)
     has_weights = bool(getattr(options, "data_weights", ()))
     # The shell spells out a glob that is not in quotes. Weights show that each entry is meant.
-    if has_weights or inputs.legacy:
+    if has_weights:
         groups = [[pattern] for pattern in patterns]
     elif len(patterns) > MANY_FILES:
         groups = [list(patterns)]
     else:
-        groups = _joined_by_splits(patterns) if splits and version >= 3 else [[pattern] for pattern in patterns]
+        groups = _joined_by_splits(patterns) if splits else [[pattern] for pattern in patterns]
     inputs.entries = [f"{each[0]} and {len(each) - 1:,} more" if each[1:] else each[0] for each in groups]
     listings = [
-        _as_one(each, splits, version) if each[1:] else list_files(each[0], splits, version, is_resumed)
+        _as_one(each, splits) if each[1:] else list_files(each[0], splits, is_resumed)
         for each in groups
     ]
     for entry, listing in zip(inputs.entries, listings, strict=True):
@@ -104,18 +98,18 @@ def open_inputs(
     return inputs
 
 
-def _as_one(patterns: Sequence[str], splits: bool, version: int) -> Listing:
+def _as_one(patterns: Sequence[str], splits: bool) -> Listing:
     whole = Listing()
     for pattern in patterns:
         is_empty = Path(pattern).is_file() and not Path(pattern).stat().st_size
-        listing = Listing(skipped={pattern: "empty"}) if is_empty else list_files(pattern, splits, version)
+        listing = Listing(skipped={pattern: "empty"}) if is_empty else list_files(pattern, splits)
         whole.files += listing.files
         whole.validation += listing.validation
         whole.skipped |= listing.skipped
     if splits and whole.files:
         top = Path(os.path.commonpath([file.absolute().parent for file in whole.files]))
         names = {file: file.absolute().relative_to(top) for file in whole.files}
-        apart = splits_of(list(names.values()), version)
+        apart = splits_of(list(names.values()))
         whole.validation += [file for file, name in names.items() if apart.get(name) == "validation"]
         whole.skipped |= {str(file): TEST_SPLIT for file, name in names.items() if apart.get(name) == "test"}
         whole.files = [file for file in whole.files if names[file] not in apart]
@@ -159,7 +153,7 @@ def _first_time(files: list[Path], opened: set[str], has_weights: bool) -> list[
         (again if real in opened else new).append(file)
         opened.add(real)
     if again:
-        twice = f"{_some([str(file) for file in again])} is given twice in --data_path"
+        twice = f"{some([str(file) for file in again])} is given twice in --data_path"
         if has_weights:
             raise MindlingError(f"{twice}, so it would have two weights. Give each file once.")
         warn(f"{twice}, and is read only once an epoch. To train more on it, use --data_weights.")
@@ -172,7 +166,7 @@ def _open_all(files: list[Path], entry: str, listing: Listing, opener: Opener) -
         listing.skipped |= {name: why for source in sources for name, why in source.notes.skipped.items()}
         return sources
     small = defaultdict[bool, list[Path]](list)
-    for file in files if len(files) > MANY_FILES and not opener.legacy else ():
+    for file in files if len(files) > MANY_FILES else ():
         if file.stat().st_size <= SMALL_FILE_BYTES:
             small[suffix_of(file) in ROW_SUFFIXES].append(file)
     # Rows and prose are packed apart, since a stage may have a use for only one of them.
@@ -218,11 +212,11 @@ def _grouped(label: str, described: list[tuple[str, str]]) -> Iterator[str]:
         groups[description].append(name)
     largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
     for description, names in largest_first[:GROUPS_SHOWN]:
-        yield f"{label:<11}{_some(names)}: {description}"
+        yield f"{label:<11}{some(names)}: {description}"
     if rest := [name for _, names in largest_first[GROUPS_SHOWN:] for name in names]:
-        yield f"{label:<11}{_some(rest)}; `mindling inspect --json` lists each"
+        yield f"{label:<11}{some(rest)}; `mindling inspect --json` lists each"
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(names[:NAMES_SHOWN]) + more

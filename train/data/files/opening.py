@@ -39,8 +39,6 @@ class Recognised(NamedTuple):
 @dataclass(frozen=True)
 class Opener:
     options: DataOptions
-    legacy: bool = False
-    """Read files as the runs that record no version of the reader did."""
     most_bytes: float = math.inf
     """Convert no more than this of a file."""
 
@@ -71,7 +69,7 @@ class Opener:
     def _source(self, name: str, found: Recognised, notes: Notes, was_named: bool) -> Source:
         path, is_converted = found.path, found.rows is not None
         if found.rows is not None:
-            step = f"{found.format} {self.options.text_key} {self.legacy} {found.depends_on}"
+            step = f"{found.format} {self.options.text_key} {found.depends_on}"
             path = convert.as_jsonl(found.joined or path, step, found.rows, notes, self.most_bytes)
             notes = Notes.beside(path)
         size = path.stat().st_size
@@ -105,37 +103,40 @@ class Opener:
         lines = enumerate(found.path.read_bytes().split(b"\n"), start=1)
         return ((line, number) for number, line in lines if line.strip())
 
-    def _recognise(self, path: Path, notes: Notes, in_folder: bool, among_many: bool = False) -> Recognised:
+    def unwrapped(self, path: Path) -> tuple[Path, str | None, list[str]]:
+        """The file unpacked and, if it is text, as UTF-8. With it come its binary layout and what was around it."""
         name, wrappers = str(path), list[str]()
         # Servers sometimes compress a compressed file again; more layers than that are not data.
         while (container := detect.container(path, name)) not in (None, *BINARY_LAYOUTS) and len(wrappers) < 3:
             wrappers.append(str(container))
             is_text = suffix_of(name) not in (".parquet", ".arrow", ".xlsx")
             path = convert.unpack(path, name, str(container), 2 * self.most_bytes if is_text else math.inf)
+        if container not in BINARY_LAYOUTS:
+            encoding, head = detect.encoding(path, name, self.options.encoding), detect.read_head(path)
+            if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
+                wrappers.append(encoding)
+                path = convert.transcode(path, name, encoding, 2 * self.most_bytes)
+        return path, container, wrappers
+
+    def _recognise(self, path: Path, notes: Notes, in_folder: bool, among_many: bool = False) -> Recognised:
+        name, (path, container, wrappers) = str(path), self.unwrapped(path)
         if container == "Parquet":
-            found = Recognised(path, container, columnar.parquet_rows(path, name, keep_nulls=self.legacy))
+            found = Recognised(path, container, columnar.parquet_rows(path, name))
         elif container == "Arrow":
             found = Recognised(path, container, columnar.arrow_rows(path, name))
         elif container == "xlsx":
             rows = workbooks.workbook_rows(path, name, self._known, notes)
             found = Recognised(path, container, rows, depends_on=(name, self.options.columns))
         else:
-            encoding, head = detect.encoding(path, name, self.options.encoding), detect.read_head(path)
-            if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
-                wrappers.append(encoding)
-                path = convert.transcode(path, name, encoding, 2 * self.most_bytes)
             found = self._rows(path, name, notes) or self._prose(path, name, in_folder, among_many)
         return found._replace(format=f"{found.format} ({', '.join(wrappers)})") if wrappers else found
 
     def _rows(self, path: Path, name: str, notes: Notes) -> Recognised | None:
         """JSON or a table. None for prose."""
         suffix = suffix_of(name)
-        if suffix in MARKUP_SUFFIXES and not self.legacy:
+        if suffix in MARKUP_SUFFIXES:
             return None
         layout, head = detect.layout(path, name), detect.head_text(path)
-        if self.legacy:
-            rows = json_arrays.json_rows(path, name) if layout == "JSON" else None
-            return None if layout == "plain text" else Recognised(path, layout, rows)
         if layout == "JSON" or json_arrays.may_be_wrapped(head, self._known):
             rows = json_arrays.unwrapped_rows(path, name, self._known, notes)
             return Recognised(path, "JSON", rows, depends_on=head.startswith("{") and self.options.columns)
@@ -152,7 +153,7 @@ class Opener:
     def _prose(self, path: Path, name: str, in_folder: bool, among_many: bool) -> Recognised:
         unit, kind = str(self.options.text_unit), "plain text"
         if unit == "auto":
-            unit, kind = ("line", kind) if self.legacy else prose.choose_unit(path, name, in_folder, among_many)
+            unit, kind = prose.choose_unit(path, name, in_folder, among_many)
         rows = None if unit == "line" else prose.text_rows(path, name, unit, self.options.text_key)
         return Recognised(path, f"{kind}, {UNITS[unit]}", rows, is_plain_text=rows is None)
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from mindling.errors import MindlingError
 from mindling.locate import is_plan_folder, is_run_folder, made_by_run
 from mindling.train.data.files.hub import HubFiles, as_hub_path
-from mindling.train.data.files.selection import HIDDEN, NEWEST_READER, reasons_to_skip, splits_of, was_data
+from mindling.train.data.files.selection import HIDDEN, reasons_to_skip, splits_of
 
 FROM_A_RUN, TEST_SPLIT = "written by a run", "a test split, which is left alone"
 
@@ -23,7 +23,7 @@ class Listing:
     """Whether the user named the file itself. Such a file is read or refused, and never passed over."""
 
 
-def list_files(pattern: str, splits: bool = True, version: int = NEWEST_READER, is_resumed: bool = False) -> Listing:
+def list_files(pattern: str, splits: bool = True = is_resumed: bool = False) -> Listing:
     """With `splits`, validation and test files are kept apart from the rest."""
     path, listing = Path(pattern).expanduser(), Listing()
     # The literal name comes first: `y[1].jsonl` is a file before it is a pattern.
@@ -36,7 +36,7 @@ def list_files(pattern: str, splits: bool = True, version: int = NEWEST_READER, 
     if not path.exists() and (hub_path := as_hub_path(pattern)):
         hub = HubFiles(hub_path, is_resumed)
         listing.is_one_file = hub.is_one_file
-        chosen, skipped = _choose(list(hub.files), hub.is_glob, splits, version) if not hub.is_one_file else ({}, {})
+        chosen, skipped = _choose(list(hub.files), hub.is_glob, splits) if not hub.is_one_file else ({}, {})
         listing.files = hub.fetch(chosen.get("train", list(hub.files)))
         listing.validation = hub.fetch(chosen.get("validation", []))
         listing.skipped = {f"{pattern.rstrip('/')}/{name}": reason for name, reason in skipped.items()}
@@ -44,22 +44,19 @@ def list_files(pattern: str, splits: bool = True, version: int = NEWEST_READER, 
     top = path if path.is_dir() else next(folder for folder in path.parents if folder.is_dir())
     names = _walk(top, listing.skipped) if path.is_dir() else _match(pattern, top, listing.skipped)
     empty = {name for name in names if not (top / name).stat().st_size}
-    chosen, skipped = _choose(sorted(set(names) - empty), not path.is_dir(), splits, version)
+    chosen, skipped = _choose(sorted(set(names) - empty), not path.is_dir(), splits)
     listing.files, listing.validation = ([top / name for name in chosen[split]] for split in ("train", "validation"))
     listing.skipped |= {str(top / name): why for name, why in sorted((skipped | dict.fromkeys(empty, "empty")).items())}
     return listing
 
 
 def _choose(
-    names: list[PurePath], is_glob: bool, splits: bool, version: int
+    names: list[PurePath], is_glob: bool, splits: bool
 ) -> tuple[dict[str, list[PurePath]], dict[PurePath, str]]:
     """The files of each split, and why the others are left out."""
-    if version == 1:
-        skipped = {name: "not read when this run began" for name in names if not (is_glob or was_data(name))}
-    else:
-        skipped = reasons_to_skip(names, any_suffix=is_glob)
+    skipped = reasons_to_skip(names, any_suffix=is_glob)
     data = [name for name in names if name not in skipped]
-    apart = splits_of(data, version) if splits and version > 1 else {}
+    apart = splits_of(data) if splits else {}
     chosen = {split: [name for name in data if apart.get(name, "train") == split] for split in ("train", "validation")}
     return chosen, skipped | {name: TEST_SPLIT for name, split in apart.items() if split == "test"}
 

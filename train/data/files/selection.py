@@ -8,7 +8,6 @@ PACKED_SUFFIXES = {".gz", ".zst", ".bz2", ".xz"}
 ROW_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".xlsx"}
 MARKUP_SUFFIXES = {".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex"}
 TEXT_SUFFIXES = {".txt", ".text", ""}
-LEGACY_SUFFIXES = ROW_SUFFIXES - {".arrow", ".xlsx"} | PACKED_SUFFIXES | {".txt"}
 # `datasets` writes these beside the data.
 METADATA_NAMES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 BOILERPLATE = re.compile(r"(?i:licen[sc]e|copying|makefile|dockerfile|modelfile)|NOTICE|LICEN[SC]E[-_].*")
@@ -18,8 +17,6 @@ SPLIT_WORDS = {
     "test": {"test", "测试集"},
 }
 HIDDEN = "hidden"
-# A run goes on with the rules that it began with. Version 3 holds out by prompt, and finds splits among named files.
-NEWEST_READER = 3
 
 
 def suffix_of(name: str | PurePath) -> str:
@@ -59,16 +56,10 @@ def _is_readme(name: PurePath) -> bool:
     return name.name.lower().startswith("readme")
 
 
-def was_data(name: PurePath) -> bool:
-    """The whole rule of the runs that record no version of the reader."""
-    hidden = any(part.startswith(".") for part in name.parts)
-    return not hidden and name.suffix.lower() in LEGACY_SUFFIXES and name.name not in METADATA_NAMES
-
-
-def splits_of(names: Sequence[PurePath], version: int = NEWEST_READER) -> dict[PurePath, str]:
+def splits_of(names: Sequence[PurePath]) -> dict[PurePath, str]:
     """The files of a validation or test split. With no `train` beside it, only a plain name such as `test.csv` is."""
     found = {name: _split(name) for name in names}
-    if version >= 3 and not all(split or _is_readme(name) for name, split in found.items()):
+    if not all(split or _is_readme(name) for name, split in found.items()):
         # Among other notes or code, `dev/setup.md` and `core_eval.py` are just names.
         found = {name: split for name, split in found.items() if suffix_of(name) in ROW_SUFFIXES | TEXT_SUFFIXES}
     if "train" not in found.values():

@@ -14,6 +14,17 @@ from mindling.train.data.files import cache, convert
 FINGERPRINT_PLACES = 64
 
 
+def fingerprint_of(path: Path, size: int | None = None) -> str:
+    """Follows the content and not the name. Up to 64 MiB it covers every byte; beyond, evenly spread samples."""
+    digest, chunk, size = xxhash.xxh3_64(), convert.CHUNK_BYTES, path.stat().st_size if size is None else size
+    stride = max(chunk, (size - chunk) // (FINGERPRINT_PLACES - 1))
+    with path.open("rb") as file:
+        for offset in range(0, size, stride):
+            file.seek(offset)
+            digest.update(file.read(min(chunk, size - offset)))
+    return f"{size}-{digest.hexdigest()}"
+
+
 @dataclass
 class Watch:
     """What a file was like when it was last found unchanged."""
@@ -55,14 +66,7 @@ class Source:
         return [(name, format) for _, name, format in self.notes.parts] or [(self.name, self.format)]
 
     def fingerprint(self) -> str:
-        """Follows the content and not the name. Up to 64 MiB it covers every byte; beyond, evenly spread samples."""
-        digest, chunk = xxhash.xxh3_64(), convert.CHUNK_BYTES
-        stride = max(chunk, (self.size - chunk) // (FINGERPRINT_PLACES - 1))
-        with self.path.open("rb") as file:
-            for offset in range(0, self.size, stride):
-                file.seek(offset)
-                digest.update(file.read(min(chunk, self.size - offset)))
-        return f"{self.size}-{digest.hexdigest()}"
+        return fingerprint_of(self.path, self.size)
 
     def digest(self) -> str:
         """A hash of every byte. For a large file it is kept, until the file is touched."""

@@ -78,7 +78,7 @@ def reply_role(fields: Fields) -> str | None:
 
 
 def text_keys(fields: Fields) -> list[str]:
-    if (keys := fields.keys_of("text")) or fields.columns.legacy or fields.columns.text_key != "text":
+    if (keys := fields.keys_of("text")) or fields.columns.text_key != "text":
         return keys
     loose = [key for key in fields.left if plain_name(key) in LOOSE_TEXT_NAMES][:1]
     others = [(key, value) for key, value in fields.left.items() if key not in loose and plain_name(key) not in TITLES]

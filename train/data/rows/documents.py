@@ -84,9 +84,9 @@ class Documents(ByColumns[list[str]]):
 
     def parse_fields(self, fields: Fields) -> list[str]:
         text = self._take_text(fields)
-        if snippets := [snippet for snippet in snippets_of(text, self.columns.legacy) if snippet.strip()]:
+        if snippets := [snippet for snippet in snippets_of(text) if snippet.strip()]:
             return snippets
-        if text.strip() and not self.columns.legacy:
+        if text.strip():
             raise LeftOutError("only a separator between documents")
         raise BadRowError(f"{self.text_key!r} is empty")
 

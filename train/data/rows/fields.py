@@ -31,7 +31,7 @@ class Fields:
         """A bare list is a conversation, and a bare string a text."""
         if isinstance(row, list):
             row = {"messages": row}
-        elif isinstance(row, str) and not columns.legacy:
+        elif isinstance(row, str):
             row = {columns.text_key: row}
         if not isinstance(row, dict):
             raise BadRowError(f"the row is {json_type(row)}, not an object")

@@ -21,8 +21,10 @@ PROMPT_SAMPLE_BYTES, MOST_ANSWERS = 4_000_000, 10
 SMALLEST_SHARE = 0.1
 
 
-def split_off(reader: Reader, fraction: float, entry: int | None = None, share: float = 1) -> dict[int, Any]:
-    """Records from all across the input, by content hash. Chats that open with the same prompt stay together.
+def split_off(
+    reader: Reader, fraction: float, entry: int | None = None, share: float = 1, by_prompt: bool = True
+) -> dict[int, Any]:
+    """Records from all across the input, by content hash. `by_prompt` keeps chats that open alike together.
 
     The choice does not depend on `--seed`, so that runs on the same data can be compared. With an `entry`, only that
     part of `--data_path` is searched, and it gets a `share` of the usual amount.
@@ -33,7 +35,7 @@ def split_off(reader: Reader, fraction: float, entry: int | None = None, share: 
     distinct = {reader.content_hash(record): record for record in reader.sample(search_bytes, entry)}
     groups, common = defaultdict[int, list[Any]](list), _common_prompts(reader, distinct.values())
     for content_hash, record in distinct.items():
-        prompt = _prompt_of(reader, record)
+        prompt = reader.prompt_hash(record) if by_prompt else None
         groups[content_hash if prompt is None or prompt in common else prompt].append(record)
     if len(groups) < FEWEST_ROWS_TO_SPLIT:
         return {}
@@ -47,27 +49,27 @@ def split_off(reader: Reader, fraction: float, entry: int | None = None, share: 
     return chosen
 
 
-def hold_out(reader: Reader, fraction: float) -> list[list[Any]]:
+def hold_out(reader: Reader, fraction: float, by_prompt: bool = True) -> list[list[Any]]:
     """The held-out records of each entry of `--data_path`. Its validation split comes first."""
-    inputs, by_entry, splits = reader.inputs, list[list[Any]](), validation_records(reader)
-    for entry in range(0 if inputs.legacy else len(inputs.entries)):
+    inputs, by_entry, splits = reader.inputs, list[list[Any]](), validation_records(reader, by_prompt)
+    for entry in range(len(inputs.entries)):
         if entry in splits:
             by_entry.append(splits[entry])
         else:
             size = sum(source.size for source in reader.files if source.entry == entry)
             share = max(size / sum(source.size for source in reader.files), SMALLEST_SHARE)
-            by_entry.append(list(split_off(reader, fraction, entry, share).values()))
+            by_entry.append(list(split_off(reader, fraction, entry, share, by_prompt).values()))
     # Entries that are too small to split may not be so together.
-    return by_entry if any(by_entry) else [list(split_off(reader, fraction).values())]
+    return by_entry if any(by_entry) else [list(split_off(reader, fraction, by_prompt=by_prompt).values())]
 
 
 def hashes_to_skip(reader: Reader, held_out: Sequence[Any], piece_bytes: int | None = None) -> frozenset[int]:
     """Training skips every copy of a held-out row, and every other answer to a held-out prompt."""
     hashes = set(map(reader.content_hash, held_out))
-    if prompts := {prompt for record in held_out if (prompt := _prompt_of(reader, record)) is not None}:
+    if prompts := {prompt for record in held_out if (prompt := reader.prompt_hash(record)) is not None}:
         distinct = {reader.content_hash(record): record for record in reader.sample(PROMPT_SAMPLE_BYTES)}
         hashes |= prompts - _common_prompts(reader, distinct.values())
-    if piece_bytes and reader.inputs.version >= 3:  # In the training data, a copy of a long document is in pieces.
+    if piece_bytes:  # In the training data, a copy of a long document is in pieces.
         pieces = (piece for each in held_out if not isinstance(each, Piece) for piece in pieces_of(each, piece_bytes))
         hashes |= set(map(reader.content_hash, pieces))
     return frozenset(hashes)
@@ -80,12 +82,13 @@ def refuse_if_all_held_out(reader: Reader, hashes: Collection[int], where: str) 
         )
 
 
-def validation_records(reader: Reader) -> dict[int, list[Any]]:
+def validation_records(reader: Reader, by_prompt: bool = True) -> dict[int, list[Any]]:
     """For each entry of `--data_path` that has a validation split."""
     splits = {entry: list(sources) for entry, sources in groupby(reader.inputs.validation, lambda each: each.entry)}
     readers = {entry: Reader.of(Inputs(sources=splits[entry]), reader.format, reader.options) for entry in splits}
     found = {entry: read_whole(each) for entry, each in readers.items()}
-    hashes = hashes_to_skip(reader, [record for records in found.values() for record in records])
+    records = [record for each in found.values() for record in each]
+    hashes = hashes_to_skip(reader, records) if by_prompt else set(map(reader.content_hash, records))
     refuse_if_all_held_out(reader, hashes, "the validation split")
     return found
 
@@ -100,11 +103,7 @@ def read_whole(reader: Reader) -> list[Any]:
     return rows.records
 
 
-def _prompt_of(reader: Reader, record: Any) -> int | None:
-    return reader.prompt_hash(record) if reader.inputs.version >= 3 else None
-
-
 def _common_prompts(reader: Reader, records: Collection[Any]) -> set[int | None]:
     """One that opens many chats, such as "Hello" or "Tell me a story", is no question that could be kept back."""
-    counts = Counter(_prompt_of(reader, record) for record in records)
+    counts = Counter(reader.prompt_hash(record) for record in records)
     return {prompt for prompt, count in counts.items() if count > max(MOST_ANSWERS, len(records) / 100)}

@@ -56,27 +56,27 @@ SPELLINGS = (Markers("<s>", "</s>"), Markers("<|im_start|>", "<|im_end|>"), Mark
 SEPARATOR_LINE = re.compile(r"(?:\r?\n|^)<\|endoftext\|>(?:\r?\n|$)")
 
 
-def markers_around(text: str, legacy: bool = False) -> Markers | None:
+def markers_around(text: str) -> Markers | None:
     """Markers count only at the end of a row. Elsewhere they are words like any other."""
     text = text.strip()
     known = next((m for m in SPELLINGS if text.endswith(m.end) and text.startswith(m.start)), None)
-    if known or legacy or not (end := _end_marker(text)):
+    if known or not (end := _end_marker(text)):
         return known
     return Markers(start[1] if (start := START.match(text)) and start[1] != end else "", end)
 
 
-def snippets_of(text: str, legacy: bool = False) -> list[str]:
+def snippets_of(text: str) -> list[str]:
     """The documents in a pretraining row, without their markers."""
-    if not legacy and text[:1] in "<[" and not text.startswith("<|im_start|>") and (turns := turns_in(text, False)):
+    if text[:1] in "<[" and not text.startswith("<|im_start|>") and (turns := turns_in(text, False)):
         return [f"{turn.role}\n{turn.content}" for turn in turns if turn.content]
-    if markers := markers_around(text, legacy):
+    if markers := markers_around(text):
         inside = text.strip().removeprefix(markers.start).removesuffix(markers.end)
         if markers in SPELLINGS:
             return re.split(
                 re.escape(markers.end) + (r"\s*" if markers.start else r"\s?") + re.escape(markers.start), inside
             )
         return [snippet.strip().removeprefix(markers.start) for snippet in inside.split(markers.end)]
-    if legacy or "<|" not in text:
+    if "<|" not in text:
         return [text]
     return SEPARATOR_LINE.split(text[start.end() :] if (start := START.match(text)) and start[1] != "<s>" else text)
 

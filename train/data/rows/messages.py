@@ -25,7 +25,7 @@ SIDES = ("user", "assistant")
 def conversation(fields: Fields, taken: Taken) -> list[Message]:
     """The messages under one of the keys of `fields`. With no speakers named, user and assistant take turns."""
     key, value = taken.key, decoded(taken.value)
-    if isinstance(value, str) and not fields.columns.legacy and (turns := turns_in(value)):
+    if isinstance(value, str) and (turns := turns_in(value)):
         return turns
     if not isinstance(value, dict | list):
         raise BadRowError(f"{key!r} is {json_type(value)}, not a list of messages")
@@ -73,8 +73,6 @@ def said_by(role: str, fields: Fields, taken: Taken) -> list[Message]:
     if isinstance(value, dict) or (isinstance(value, list) and not (value and isinstance(value[0], str))):
         return conversation(fields, taken)
     text = as_text(value, repr(key))
-    if fields.columns.legacy:
-        return [Message(role, text)]
     if role == "assistant":
         return [Message(role, without_end_marker(text))]
     return found[0] if (found := templated_prompt(text)) else [Message(role, text)]
@@ -152,13 +150,11 @@ def _speaker(fields: Fields, due: str) -> str:
 
 
 def _message(fields: Fields, speaker: str) -> Message:
-    role, legacy = SPEAKERS[speaker], fields.columns.legacy
+    role = SPEAKERS[speaker]
     calls = next((taken for key in ("tool_calls", "function_call") if (taken := fields.pop(key)) and taken.value), None)
-    reasoning = ""
-    if role == "assistant":
-        reasoning = "".join(map(str, fields.pop_all("reasoning_content"))) if legacy else fields.take_text("reasoning")
+    reasoning = fields.take_text("reasoning") if role == "assistant" else ""
     # A weight between 0 and 1 is not honoured, so it stays behind, to be named.
-    marks = fields.pop_all(*(key for key in TRAINED_KEYS[: 2 if legacy else None] if fields.left.get(key, 0) in (0, 1)))
+    marks = fields.pop_all(*(key for key in TRAINED_KEYS if fields.left.get(key, 0) in (0, 1)))
     taken = fields.pop(*CONTENT_KEYS)
     if taken is None and not (calls or reasoning or fields.keys_of("tools")):
         taken = _only_text(fields)
@@ -170,7 +166,7 @@ def _message(fields: Fields, speaker: str) -> Message:
             return Message(role, json_text(taken.value, "a tool's result"))
     notes = [as_text(found.value, repr(key)) for key in fields.named_keys("input") if (found := fields.pop(key))]
     text = _text(fields, taken) if taken else ""
-    content = "\n".join([without_end_marker(text) if role == "assistant" and not legacy else text, *notes])
+    content = "\n".join([without_end_marker(text) if role == "assistant" else text, *notes])
     if role != "assistant":
         return Message(role, content)
     return Message(role, content, reasoning, read_calls(fields, calls) if calls else (), context_only=0 in marks)

@@ -122,7 +122,7 @@ def _take_answers(fields: Fields) -> list[Taken]:
 def _side(fields: Fields, answer: Taken, beginning: str | None) -> list[Message]:
     if not isinstance(answer.value, str | dict | list):  # A number here is usually an index.
         raise BadRowError(f"{answer.key!r} is {json_type(answer.value)}, not a string or messages")
-    whole = turns_in(answer.value) if isinstance(answer.value, str) and not fields.columns.legacy else None
+    whole = turns_in(answer.value) if isinstance(answer.value, str) else None
     return whole or reply_in(fields, answer, beginning)
 
 

@@ -21,7 +21,7 @@ def take_prompt(fields: Fields) -> list[Message]:
 def with_input(turns: list[Message], fields: Fields, last: bool = False) -> list[Message]:
     """Add the row's input to the first or the last of the user's turns."""
     asked = [index for index, turn in enumerate(turns) if turn.role == "user"]
-    if not asked or (fields.columns.legacy and not last) or not (text := fields.take_text("input")):
+    if not asked or not (text := fields.take_text("input")):
         return turns
     index = asked[-1 if last else 0]
     if (len(turns) > 1 or not last) and text in turns[index].content:
@@ -41,7 +41,7 @@ def reply_in(fields: Fields, taken: Taken, beginning: str | None) -> list[Messag
 def reply_beginning(fields: Fields) -> str | None:
     """What a prompt in a template already holds of the reply. None for any other prompt."""
     prompt = fields.peek("prompt")
-    found = templated_prompt(prompt) if isinstance(prompt, str) and not fields.columns.legacy else None
+    found = templated_prompt(prompt) if isinstance(prompt, str) else None
     return found[1] if found else None
 
 
@@ -60,7 +60,7 @@ def with_opening(fields: Fields, *sides: list[Message]) -> list[list[Message]]:
 
 
 def _take_history(fields: Fields) -> list[Message]:
-    if (fields.columns.legacy and not fields.had("instruction", "input")) or not (taken := fields.take("history")):
+    if not (taken := fields.take("history")):
         return []
     history = conversation(fields, taken) if decoded(taken.value) else []
     if history and history[-1].role == "user":

@@ -31,7 +31,7 @@ class Reader:
     def __init__(self, blocks: Blocks, row_format: RowFormat[Any], options: DataOptions, inputs: Inputs) -> None:
         self.blocks, self.options, self.sources = blocks, options, blocks.sources
         self.inputs = inputs
-        self.columns = replace(options.parsed_columns(), legacy=self.inputs.legacy)
+        self.columns = options.parsed_columns()
         self.format = row_format
         self.by_columns: ByColumns[Any] | None = None
         if isinstance(row_format, ByColumns):
@@ -52,7 +52,7 @@ class Reader:
     def of(cls, inputs: Inputs, row_format: RowFormat[Any], options: DataOptions) -> Self:
         """A file in a folder that the format has no use for is left out, unless the folder holds nothing better."""
         reader = cls(Blocks(inputs.sources), row_format, options, inputs)
-        if options.strict or inputs.legacy:
+        if options.strict:
             return reader
         verdicts = {i: verdict(reader, i) for i, source in enumerate(reader.sources) if not source.was_named}
         fed = {source.entry for i, source in enumerate(reader.sources) if not verdicts.get(i)}

@@ -35,7 +35,7 @@ def _call(fields: Fields) -> str:
     if inner := fields.pop("function"):
         fields = fields.inside(*inner, "a tool call's function")
     name = require_text(taken.value if (taken := fields.pop("name")) else None, "a tool call's name")
-    keys = ("arguments",) if fields.columns.legacy else ("arguments", "parameters", "args", "input")
+    keys = ("arguments", "parameters", "args", "input")
     arguments: Any = next(filter(None, (taken.value for key in keys if (taken := fields.pop(key)))), {})
     # OpenAI's arguments are JSON already.
     written = (require_text if isinstance(arguments, str) else json_text)(arguments, "a tool call")
