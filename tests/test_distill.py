@@ -14,7 +14,7 @@ from mindling.model.folder import load_model, save_model
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.rows.examples import Tokens
-from mindling.train.hardware.fixed_shapes import FixedBatches, Shapes
+from mindling.train.hardware.graphs import FixedBatches, Shapes
 from mindling.train.objectives import cross_entropy
 from mindling.train.objectives.distillation import Distillation
 

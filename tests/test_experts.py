@@ -18,7 +18,7 @@ from mindling.model.folder import load_model, save_model
 from mindling.model.gpt import GPT
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.rows.examples import Tokens
-from mindling.train.hardware.fixed_shapes import FixedBatches, Shapes
+from mindling.train.hardware.graphs import FixedBatches, Shapes
 from mindling.train.objectives import NextToken, Preference
 from mindling.train.objectives.balancing import Balanced
 

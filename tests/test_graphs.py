@@ -13,7 +13,7 @@ from mindling.model.lora import add_lora
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import group_examples
 from mindling.train.hardware import graphs
-from mindling.train.hardware.fixed_shapes import FixedBatches, Shapes
+from mindling.train.hardware.graphs import FixedBatches, Shapes
 from mindling.train.objectives import NextToken, Preference, next_token
 
 RECORDED = "Recorded CUDA graphs"

@@ -8,8 +8,7 @@ from consumers import lively_model, memorize
 from support import contents, corpus, mindling, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mindling.exchange.minimind import infer_config
-from mindling.exchange.tokenizer_check import PLAIN_TEXTS
+from mindling.exchange.minimind import PLAIN_TEXTS, infer_config
 from mindling.model.config import PRESETS
 from mindling.model.folder import load_model
 from mindling.model.gpt import GPT

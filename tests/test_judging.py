@@ -181,3 +181,18 @@ def test_a_pair_is_asked_where_its_answers_differ(tmp_path, parrot):
         for side, text in (("chosen", "小猫 喜欢河边"), ("rejected", "a"))
     }
     assert evaluated(parrot, write_jsonl(tmp_path / "pairs.jsonl", [sides]), "--answers")["exact_match"] == 1
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [("", "a")],
+        [("no", "yes")],
+        [("小猫喜欢河边", "小猫")],
+        [("the old cat", "an old  cat"), ("a", "a b"), ("dog", "")],
+    ],
+)
+def test_chrf_is_sacrebleus(pairs):
+    sums = np.sum([answer_terms(reply, wanted, True)["chrf"] for reply, wanted in pairs], axis=0)
+    replies, wanted = zip(*pairs, strict=True)
+    assert STATISTICS["chrf"].value(sums) == pytest.approx(sacrebleu.corpus_chrf(replies, [wanted]).score)

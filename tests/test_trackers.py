@@ -29,7 +29,7 @@ def test_wandb_is_online_once_its_own_login_has_stored_a_key(tmp_path):
 
 def test_swanlab_is_online_only_with_a_key(tmp_path):
     mode = "print(swanlab_settings(Path('run'), 'id')['mode']);"
-    script = "import os; from pathlib import Path; from mindling.train.report.swanlab_tracking import swanlab_settings;"
+    script = "import os; from pathlib import Path; from mindling.train.report.trackers import swanlab_settings;"
     assert python(f"{script} {mode} os.environ['SWANLAB_API_KEY'] = 'a' * 21; {mode}", tmp_path) == [
         "offline",
         "online",

@@ -13,7 +13,7 @@ def grpo(options: GRPOOptions) -> Path:
     """Group relative policy optimization. Run to the end, and return the run folder."""
     # These load torch, which `--help` should not wait for.
     from mindling.train.data.rows.tasks import Tasks
-    from mindling.train.guard.reward_rules import RewardGuard
+    from mindling.train.guard.rules import RewardGuard
     from mindling.train.objectives.policy import Policy
     from mindling.train.report.samples import reply_to_a_question
     from mindling.train.rollout.choosing import refuse_long_answers

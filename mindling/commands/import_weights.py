@@ -58,9 +58,14 @@ def main(args: Sequence[str]) -> None:
     import torch
 
     from mindling.exchange.destination import claim_folder
-    from mindling.exchange.minimind import infer_config, read_minimind, refuse_mixed_generations
+    from mindling.exchange.minimind import (
+        infer_config,
+        read_minimind,
+        refuse_mixed_generations,
+        refuse_wrong_tokenizer,
+        show_sample,
+    )
     from mindling.exchange.number_range import check_weights_fit
-    from mindling.exchange.tokenizer_check import refuse_wrong_tokenizer, show_sample
     from mindling.files import written_into
     from mindling.model.folder import model_from_weights, save_model
     from mindling.tokenizer.bpe import Tokenizer

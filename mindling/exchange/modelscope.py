@@ -21,6 +21,8 @@ def check_modelscope_login(name: str) -> bool | None:
 
 def upload_to_modelscope(folder: Path, name: str, *, create_private: bool | None, stale: Collection[str]) -> str:
     """`create_private` is None for a repository that exists. Its `stale` files are deleted after the upload."""
+    from modelscope_hub import get_default_config
+
     api, repo_id = hubs.modelscope(), hubs.modelscope_id(name)
     with _explained_failures(name):
         if create_private is not None:
@@ -29,7 +31,7 @@ def upload_to_modelscope(folder: Path, name: str, *, create_private: bool | None
         api.upload_folder(repo_id, "model", folder, commit_message="Upload a model with Mindling", use_cache=False)
         if create_private is None:
             api.delete_files(repo_id, "model", delete_patterns=sorted(stale))
-    return f"{api._config.endpoint}/models/{repo_id}"
+    return f"{get_default_config().endpoint}/models/{repo_id}"
 
 
 def _is_private(api: Any, repo_id: str) -> bool | None:

@@ -1,13 +1,15 @@
 """The figures by which a finished model is judged."""
 
 import math
+from collections import Counter
 
-from sacrebleu.metrics.chrf import CHRF
+import numpy as np
+from numpy.typing import NDArray
 
 from mindling.judge.intervals import Estimate, Statistic, ratio
 from mindling.text import repeated_share, words_of
 
-_chrf = CHRF()
+LONGEST_NGRAM, RECALL_WEIGHT = 6, 2  # The usual settings of chrF, which are sacrebleu's too.
 
 
 def _share(label: str, lower_is_better: bool = False, is_yes_or_no: bool = True) -> Statistic:
@@ -18,6 +20,24 @@ def _perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
+def _ngram_counts(reply: str, wanted: str) -> list[float]:
+    """For each length, the runs of characters in the reply, in the wanted answer and in both. Spaces are left out."""
+    texts, counts = ["".join(text.split()) for text in (reply, wanted)], list[float]()
+    for n in range(1, LONGEST_NGRAM + 1):
+        written, needed = (Counter(text[at : at + n] for at in range(len(text) - n + 1)) for text in texts)
+        counts += [written.total() if needed else 0, needed.total(), (written & needed).total()]
+    return counts
+
+
+def _chrf(sums: NDArray[np.float64]) -> float:
+    """An F-score of the precision and the recall, each averaged over the lengths."""
+    written, needed, shared = sums.reshape(-1, 3)[sums[::3] > 0].T
+    if not shared.any():
+        return 0.0
+    precision, recall = np.mean(shared / written), np.mean(shared / needed)
+    return float(100 * (1 + RECALL_WEIGHT**2) * precision * recall / (RECALL_WEIGHT**2 * precision + recall))
+
+
 STATISTICS = {
     "loss": Statistic("loss", "{:.4f}", True, needs_one_tokenizer=True),
     "perplexity": Statistic("perplexity", "{:,.2f}", True, needs_one_tokenizer=True, shown_as=_perplexity),
@@ -25,9 +45,7 @@ STATISTICS = {
     "preference_accuracy": _share("prefers the chosen answer"),
     "reward_accuracy": _share("reward accuracy"),
     "exact_match": _share("exact match"),
-    "chrf": Statistic(
-        "chrF", "{:.1f}", False, lambda sums: _chrf._compute_score_from_stats(sums.tolist()).score, highest=100
-    ),
+    "chrf": Statistic("chrF", "{:.1f}", False, _chrf, highest=100),
     "stopped": _share("stops by itself"),
     "repetition": _share("repetition", lower_is_better=True, is_yes_or_no=False),
 }
@@ -36,8 +54,7 @@ STATISTICS = {
 def answer_terms(reply: str, wanted: str, stopped: bool) -> dict[str, list[float]]:
     return {
         "exact_match": [words_of(reply) == words_of(wanted), 1],
-        # sacrebleu's own tests of significance add up these counts, as we do.
-        "chrf": _chrf._extract_corpus_statistics([reply], [[wanted]])[0],
+        "chrf": _ngram_counts(reply, wanted),
         "stopped": [stopped, 1],
         "repetition": [repeated_share(reply), 1],
     }

@@ -26,7 +26,7 @@ from mindling.model.config import PRESETS
 from mindling.model.gpt import GPT
 from mindling.model.lora import add_lora
 from mindling.train.hardware.compiling import Compiled
-from mindling.train.hardware.fixed_shapes import FixedBatches, Shapes
+from mindling.train.hardware.graphs import FixedBatches, Shapes
 from mindling.train.objectives import NextToken, Preference
 from mindling.train.options import SFTOptions
 

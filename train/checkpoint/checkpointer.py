@@ -16,7 +16,7 @@ from mindling.model.record import read_stages
 from mindling.train.checkpoint import files, pruning, tensors
 from mindling.train.checkpoint.journal import Rollback, journal_path, read_rollback, write_rollback
 from mindling.train.checkpoint.results import ModelWriter, result_step
-from mindling.train.checkpoint.snapshot import Snapshots
+from mindling.train.checkpoint.tensors import Snapshots
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.progress import RunProgress
 from mindling.train.progress.pacing import USUAL_INTERVAL, Pace

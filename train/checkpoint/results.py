@@ -22,7 +22,7 @@ from mindling.model.lora import (
 from mindling.model.record import read_stages
 from mindling.model.tensor_files import WEIGHT_FILES, save_tensors
 from mindling.tokenizer.bpe import Tokenizer
-from mindling.train.checkpoint.snapshot import TensorFiles
+from mindling.train.checkpoint.tensors import TensorFiles
 from mindling.train.progress import ResumeState
 
 

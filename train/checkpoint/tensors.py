@@ -1,15 +1,22 @@
-"""The tensors of a checkpoint: taking them from a run, and putting them back."""
+"""The tensors of a checkpoint: taking them from a run, and putting them back.
+
+A *snapshot* is a copy of them, which can be written out while training changes the originals.
+"""
 
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 from torch.optim import Optimizer
 
 from mindling.manifest import TENSORS
 from mindling.model.gpt import GPT
 from mindling.model.lora import load_adapter, lora_layers
 from mindling.model.tensor_files import read_weights
+
+# For each file, its tensors by name.
+TensorFiles = dict[str, dict[str, Tensor]]
 
 
 def live_training_tensors(model: GPT, optimizer: Optimizer) -> dict[str, torch.Tensor]:
@@ -43,3 +50,27 @@ def restore_tensors(folder: Path, model: GPT, optimizer: Optimizer) -> None:
             state.setdefault(index[name], {})[part] = value.clone()
     # The groups' settings stay those of the present flags.
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+class Snapshots:
+    """Each snapshot goes into the memory of the one before, since fresh memory takes longer to get than to fill."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[tuple[str, str], Tensor] = {}
+
+    @torch.no_grad()
+    def take(self, files: TensorFiles) -> TensorFiles:
+        """The previous snapshot must have been written by now."""
+        copies = {
+            file: {name: self._copy(file, name, each) for name, each in tensors.items()}
+            for file, tensors in files.items()
+        }
+        if any(tensor.is_cuda for tensors in files.values() for tensor in tensors.values()):
+            torch.cuda.synchronize()
+        return copies
+
+    def _copy(self, file: str, name: str, tensor: Tensor) -> Tensor:
+        if (file, name) not in self.buffers:
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            self.buffers[file, name] = torch.empty(tensor.shape, dtype=dtype, pin_memory=tensor.is_cuda)
+        return self.buffers[file, name].copy_(tensor, non_blocking=tensor.is_cuda)

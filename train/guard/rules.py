@@ -21,6 +21,9 @@ MOST_STEPS_FURTHER_BACK = 200
 PROBES_KEPT, EASY_PROBE_GAP = 3, 8
 # The loss falls ever more slowly, so the probe is measured ever more rarely: each time the steps have grown by half.
 PROBE_GROWTH, FIRST_PROBE_STEP, LONGEST_PROBE_GAP = 1.5, 4, 1000
+REWARD_NOISE_MULTIPLE = 3
+# That of a reward of 0 or 1, at its noisiest.
+LEAST_SPREAD = 0.5
 
 
 @dataclass(frozen=True)
@@ -238,3 +241,20 @@ def give_up(cause: str, step: int, why: str, dtype: str) -> DivergedError:
         f"Training stopped at step {step}: {cause}, and {why}. Try --resume with a lower --learning_rate{precision}. "
         "`mindling inspect --show 5` shows whether the data is what you meant."
     )
+
+
+@dataclass
+class RewardGuard(Guard):
+    """In reinforcement learning the loss hovers near zero whatever happens, so the held-out reward is judged."""
+
+    def judge(self, step: int, batch_index: int, loss: float, count: int) -> Trouble | None:
+        return None if math.isfinite(loss) else super().judge(step, batch_index, loss, count)
+
+    def judge_held_out(self, step: int, figures: Mapping[str, float], best_score: float, count: int) -> Trouble | None:
+        """`count` prompts were answered. With few of them, a large fall can be chance."""
+        reward, best = figures["val_reward"], -best_score
+        noise = max(figures["val_spread"], LEAST_SPREAD) / math.sqrt(count)
+        if best - reward <= max(self.options.spike_threshold * abs(best), REWARD_NOISE_MULTIPLE * noise):
+            self.recent.probed_step = step
+            return None
+        return Trouble(f"the held-out reward fell from {best:.3f} to {reward:.3f}", self.recent.probed_step, range(0))

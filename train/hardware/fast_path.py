@@ -16,8 +16,7 @@ from mindling.devices import caches_every_shape
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.rows.examples import Tokens
 from mindling.train.hardware.compiling import Compiled
-from mindling.train.hardware.fixed_shapes import FixedBatches, Shapes
-from mindling.train.hardware.graphs import ForwardBackward, Graphs
+from mindling.train.hardware.graphs import FixedBatches, ForwardBackward, Graphs, Shapes
 from mindling.train.hardware.memory import is_out_of_memory
 from mindling.train.hardware.proof import Proof, without_zero_matrices
 from mindling.train.objectives import Objective

@@ -1,12 +1,13 @@
-"""CUDA graphs: record a micro-batch's kernels once for each width, and replay them with a single call.
+"""Fixed shapes, one for each width, and the CUDA graphs that record a micro-batch's kernels for each of them.
 
-A small model's kernels are so short that a GPU finishes each before Python has issued the next. A replay runs no
-Python, so all that it reads or writes has to stay at one address: the inputs, the weights, their gradients, the loss
-scale and the loss's weight.
+A small model's kernels are so short that a GPU finishes each before Python has issued the next. A graph replays them
+all with a single call. It runs no Python, so all that it reads or writes has to stay at one address: the inputs, the
+weights, their gradients, the loss scale and the loss's weight.
 """
 
 import gc
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -14,11 +15,52 @@ from torch import Tensor
 
 from mindling.model.recording import Recorder
 from mindling.train.data.batching.batches import Batch
+from mindling.train.data.batching.padding import IGNORED, WIDTH_MULTIPLE, PaddedExamples
 from mindling.train.objectives import Objective
 
 ForwardBackward = Callable[[Batch, float | Tensor], Tensor]
 # The optimizer's state and its temporaries, as a multiple of the weights.
 OPTIMIZER_ROOM = 3
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """With one shape for each width, a GPU meets every shape of the run before its first update."""
+
+    batch_size: int
+    max_seq_len: int
+    rows_each: int
+    """Rows in one example."""
+    pieces: int = 1
+
+    @property
+    def widths(self) -> list[int]:
+        return [self.max_seq_len, *reversed(range(WIDTH_MULTIPLE, self.max_seq_len, WIDTH_MULTIPLE))]
+
+    def rows(self, width: int) -> int:
+        """The most that the sampler puts into a micro-batch of this width, or that a piece of one can have."""
+        examples = max(1, self.batch_size // self.rows_each) * self.max_seq_len // width
+        return -(-examples // self.pieces) * self.rows_each
+
+
+class FixedBatches:
+    """For each width, a micro-batch that stays at one address on the device. Real ones are copied into it."""
+
+    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+        self.buffers: dict[int, Tensor] = {}
+        self.batches: dict[int, Batch] = {}
+        for width in shapes.widths:
+            buffer = self.buffers[width] = torch.zeros(2, shapes.rows(width), width, dtype=torch.int64, device=device)
+            ids, targets = buffer[0], buffer[1].fill_(IGNORED).flatten()
+            self.batches[width] = Batch(ids, torch.arange(len(targets), device=device), targets, (), 0)
+
+    def load(self, batch: Batch) -> Batch:
+        width = batch.ids.shape[1]
+        buffer = self.buffers[width]
+        filled = torch.from_numpy(PaddedExamples.of(batch.examples, width).filled_to(buffer.shape[1]))
+        # Only from pinned memory does a copy not make the processor wait.
+        buffer.copy_(filled.pin_memory() if buffer.is_cuda else filled, non_blocking=buffer.is_cuda)
+        return self.batches[width]
 
 
 class Graphs:

@@ -13,8 +13,7 @@ from mindling.errors import MindlingError
 from mindling.train.data.batching.batches import Batch
 from mindling.train.hardware.deepspeed import parallelism_of
 from mindling.train.hardware.fast_path import FastPath
-from mindling.train.hardware.fixed_shapes import Shapes
-from mindling.train.hardware.graphs import ForwardBackward
+from mindling.train.hardware.graphs import ForwardBackward, Shapes
 from mindling.train.hardware.memory import activation_bytes, free_cached_memory, is_out_of_memory, usable_bytes
 from mindling.train.objectives import Objective
 from mindling.train.options.groups import BatchOptions

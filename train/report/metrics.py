@@ -13,8 +13,7 @@ from mindling.files import write_error, written_aside
 from mindling.train.options import TrainOptions
 from mindling.train.options.settings import config_values
 from mindling.train.report.curves import draw_curves, parse_row, read_metrics
-from mindling.train.report.swanlab_tracking import SwanLabAxis, swanlab_settings
-from mindling.train.report.trackers import run_id, wandb_settings
+from mindling.train.report.trackers import SwanLabAxis, run_id, swanlab_settings, wandb_settings
 
 # A row with none of these is an incident, or a note of the user's.
 MEASURED = {"loss", "val_loss", "val_reward", "reply"}
