@@ -1,5 +1,6 @@
 """The manual stays true: its links lead somewhere, its commands parse, and its Python runs."""
 
+import hashlib
 import importlib
 import re
 import runpy
@@ -41,6 +42,11 @@ def commands(page):
     text = "\n".join(token.content for token in tokens(page) if token.type == "fence").replace("\\\n", " ")
     lines = re.findall(r"^(?:mindling|accelerate launch|python -m benchmarks\.).*", text, flags=re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
+
+
+def program(name):
+    (only,) = [token.content for token in tokens(ROOT / "docs" / name) if token.info == "python"]
+    return only
 
 
 def parse(words):
@@ -88,20 +94,30 @@ def test_both_readmes_give_the_same_commands_and_list_every_page():
 
 
 def test_the_python_example_runs(tmp_path, text_file, monkeypatch, capsys):
-    (example,) = [token.content for token in tokens(ROOT / "docs" / "python.md") if token.info == "python"]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.jsonl").write_bytes(text_file.read_bytes())
-    exec(example.replace("max_steps=100", "max_steps=2, batch_size=1"), {})
+    exec(program("python.md").replace("max_steps=100", "max_steps=2, batch_size=1"), {})
     assert capsys.readouterr().out.strip()
     assert len(list(tmp_path.glob("runs/*/model/model.safetensors"))) == 1
 
 
 def test_the_new_stage_of_the_manual_works_as_it_is_written(tmp_path, base_model):
-    (example,) = [token.content for token in tokens(ROOT / "docs" / "architecture.md") if token.info == "python"]
-    (tmp_path / "calm.py").write_text(example)
+    (tmp_path / "calm.py").write_text(program("architecture.md"))
     words = ["--model", base_model, "--out_dir", tmp_path / "run", "--max_steps", 4, "--penalty", 0.5]
     said = launch(None, words, script=tmp_path / "calm.py")
     assert re.search(r"step 4: held-out loss [\d.]+, squared logit [\d.]+", said)
     assert rows(tmp_path / "run", "logit_size")
     assert "Held-out squared logit" in plotted(tmp_path / "run")
     assert "squared logit" in model_card(load_model(tmp_path / "run"), "ada/calm", has_curves=False)
+
+
+def test_the_new_stage_of_the_first_release_still_works(tmp_path, base_model, monkeypatch):
+    """That manual's stage did not call `with_settings`. If today's changes further, keep the old text in a file."""
+    released = program("architecture.md").replace("    options = with_settings(options)\n", "")
+    released = released.replace(", with_settings", "")
+    assert hashlib.sha256(released.encode()).hexdigest().startswith("a339ea5008ab3849")
+    (tmp_path / "released_calm.py").write_text(released)
+    monkeypatch.syspath_prepend(tmp_path)
+    words = ["--model", base_model, "--out_dir", tmp_path / "run", "--max_steps", 2, "--penalty", 0.5]
+    importlib.import_module("released_calm").main([str(word) for word in words])
+    assert rows(tmp_path / "run", "logit_size")
