@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from docstring_parser import parse_from_object
 
@@ -12,14 +12,8 @@ from mindling.cli import COMMANDS
 from mindling.commands.evaluate import JudgingOptions
 from mindling.commands.running import LoadingOptions, RunningOptions
 from mindling.model.sampling import Sampling
-from mindling.train.options import (
-    STAGE_OPTIONS,
-    DistillOptions,
-    TuneOptions,
-    groups,
-)
+from mindling.train.options import STAGE_OPTIONS, DistillOptions, TuneOptions, groups
 from mindling.train.options.data import DataOptions, MixtureOptions
-from mindling.train.options.help import choices_of
 
 PAGE = Path(__file__).with_name("options.md")
 SHARED = {
@@ -79,6 +73,13 @@ def section(kind: type, title: str) -> Iterator[str]:
             choices = f" Choices: {code(found)}." if (found := list(choices_of(hint))) else ""
             yield f"| `{name}` | {default(field)} | {meanings[field.name]}{choices} |"
         yield ""
+
+
+def choices_of(hint: Any) -> Iterator[str]:
+    if get_origin(hint) is Literal:
+        yield from get_args(hint)
+    else:
+        yield from (choice for part in get_args(hint) for choice in choices_of(part))
 
 
 def default(field: Field[Any]) -> str:

@@ -19,13 +19,12 @@ Options = TypeVar("Options")
 EXIT_CODE_FILE = "MINDLING_EXIT_CODE_FILE"
 
 
-def parse_flags(kind: type[Options], args: Sequence[str] | None, name: str, default: Options | None = None) -> Options:
+def parse_flags(kind: type[Options], args: Sequence[str] | None, name: str) -> Options:
     """Fill the dataclass `kind` from flags, in `--snake_case` or `--kebab-case`."""
     return tyro.cli(
         kind,
         args=args,
         prog=name,
-        default=default or tyro.MISSING_NONPROP,
         use_underscores=True,
         console_outputs=is_first_process(),
         config=(tyro.conf.DisallowNone,),

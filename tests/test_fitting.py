@@ -1,21 +1,100 @@
 """Settings that follow the data, the length of the run and the model's width."""
 
 import re
+from dataclasses import asdict
 
 import pytest
 from runs import Process, assert_same_run, column
 from support import corpus, mindling, write_jsonl
 
-from mindling.train.options import PretrainOptions
-from mindling.train.options.fitting import fitted_settings, fitted_size
-from mindling.train.options.settings import parse_options, read_toml
-from mindling.train.options.update_size import UpdateSize
+from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
+from mindling.train.options import STAGE_OPTIONS
+from mindling.train.options.resolve import DataFacts, MachineFacts, ModelFacts, Resumed, UpdateSize, resolve
+from mindling.train.options.settings import KEPT_ON_RESUME, parse_options, read_toml, with_settings
 
 NO_SIZE = {"batch_size": None, "accumulation_steps": None}
 
 
-def fast(*flags):
-    return parse_options(PretrainOptions, ["--data_path", "x", "--config", "fast", *flags])
+def resolved(*flags, stage="pretrain", tokens=1e9, width=512, processes=1, device="cpu", resumed=None):
+    options = parse_options(STAGE_OPTIONS[stage], ["--data_path", "x", *map(str, flags)])
+    machine = MachineFacts(device, processes, "float32", threads=2, tokenizer_threads=2)
+    return resolve(options, DataFacts(int(4 * tokens), tokens), ModelFacts(width, 26_000_000), machine, resumed)
+
+
+def fast(*flags, **facts):
+    return resolved("--config", "fast", *flags, **facts)
+
+
+@pytest.mark.parametrize(
+    ("stage", "flags", "rate"),
+    [
+        ("pretrain", [], 1e-3),
+        ("pretrain", ["--optimizer", "muon"], 1e-2),
+        ("sft", [], 1e-4),
+        ("sft", ["--lora_rank", 8, "--optimizer", "lion"], 3e-4),
+        ("sft", ["--lora_rank", 8, "--learning_rate", 0.5], 0.5),
+        ("dpo", [], 2e-5),
+        ("distill", [], 1e-3),
+        ("distill", ["--model", "student"], 1e-4),
+    ],
+)
+def test_the_rate_is_the_given_one_or_else_suits_the_stage_and_the_optimizer(stage, flags, rate):
+    assert resolved(*flags, stage=stage).options.learning_rate == rate
+
+
+@pytest.mark.parametrize(
+    ("flags", "beta2"),
+    [
+        ([], 0.95),
+        (["--accumulation_steps", 32], 0.95),
+        (["--batch_size", 1, "--accumulation_steps", 64], 0.95),
+        (["--accumulation_steps", 2], 0.9747),
+        (["--batch_size", 1, "--accumulation_steps", 1, "--max_seq_len", 64], 0.999),
+        (["--batch_size", 1, "--accumulation_steps", 1, "--optimizer", "lion"], 0.95),
+        (["--batch_size", 1, "--accumulation_steps", 1, "--beta2", 0], 0.0),
+    ],
+)
+def test_small_adamw_updates_get_a_higher_beta2(flags, beta2):
+    assert resolved(*flags).options.beta2 == beta2
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens", "compiles"),
+    [([], 1e9, True), ([], 1e6, False), (["--max_steps", 2000], 1e6, True), (["--max_minutes", 4], 1e9, False)],
+)
+def test_a_card_compiles_a_long_run(flags, tokens, compiles):
+    assert resolved(*flags, tokens=tokens, device="cuda").options.compile is compiles
+
+
+def test_resolving_says_nothing_itself_and_returns_its_notes(capsys):
+    (note,) = resolved(tokens=1e6).notes
+    assert "shrinks its updates to 10 full-length rows" in note
+    assert not capsys.readouterr().err
+
+
+def test_a_resumed_run_keeps_its_micro_batches_on_more_processes():
+    options, micro_batches, _ = resolved(processes=2, resumed=Resumed(UpdateSize(3, 5), 5, compile=False))
+    assert (micro_batches, options.accumulation_steps, options.batch_size, options.compile) == (3, 2, 5, False)
+
+
+def test_a_new_flag_cannot_change_on_resume_unless_it_is_allowed_to():
+    """Each of these goes into a checkpoint's identity. If a new flag is harmless, add it to MAY_CHANGE_ON_RESUME."""
+    examples = {"seed", "max_seq_len", "batch_size", "text_key", "columns", "data_weights"}
+    state = {"optimizer", "lora_rank", "lora_alpha", "lora_targets", "rope_scaling_factor", "preset"}
+    assert {*examples, *state, *SHAPE_FLAGS, *EXPERT_FLAGS} == KEPT_ON_RESUME
+
+
+@pytest.mark.parametrize("stage", STAGE_OPTIONS)
+def test_help_has_every_flag_with_the_main_ones_first(stage):
+    kind = STAGE_OPTIONS[stage]
+    listed = re.findall(r"^\W{1,2} ?--(\w+)", mindling(stage, "--help").out, flags=re.MULTILINE)
+    assert tuple(listed[: len(kind.main_flags)]) == kind.main_flags
+    assert sorted(listed) == sorted(asdict(kind()))
+
+
+def test_merging_parsed_options_again_changes_nothing():
+    options = parse_options(STAGE_OPTIONS["sft"], ["--config", "fast", "--batch_size", "16"])
+    assert (with_settings(options), with_settings(options).given) == (options, options.given)
 
 
 @pytest.mark.parametrize(
@@ -31,21 +110,23 @@ def fast(*flags):
     ],
 )
 def test_the_fast_recipes_updates_grow_with_the_run_and_the_width(flags, tokens, width, processes, size):
-    assert fitted_size(fast(*flags), UpdateSize(4, 16), tokens, width, processes) == size
+    options, micro_batches, _ = fast(*flags, "--min_updates", 0, tokens=tokens, width=width, processes=processes)
+    assert (micro_batches, options.batch_size) == size
 
 
 def test_its_other_settings_follow_the_updates_unless_a_flag_names_them():
-    short, long = fitted_settings(fast(), 200, width=128), fitted_settings(fast(), 16_000, width=512)
-    assert {name: (short[name], long[name]) for name in short} == {
+    short, long = (asdict(fast("--max_steps", n, width=width).options) for n, width in ((200, 128), (16_000, 512)))
+    expected = {
         "learning_rate": (0.012, 0.004),
         "muon_momentum": (0.85, 0.95),
         "weight_decay": (0.01, 0.05),
         "embedding_lr_factor": (2, 0.75),
         "warmup_fraction": (0.02, 0.02),
     }
-    assert fitted_settings(fast(), 100, width=512)["warmup_fraction"] == 0.128
-    named = fast("--muon_momentum", "0.95", "--learning_rate", "1")
-    assert short.keys() - fitted_settings(named, 200, 128).keys() == {"muon_momentum", "learning_rate"}
+    assert {name: (short[name], long[name]) for name in expected} == expected
+    assert fast("--max_steps", 100).options.warmup_fraction == 0.128
+    named = asdict(fast("--max_steps", 200, "--muon_momentum", 0.95, "--learning_rate", 1, width=128).options)
+    assert named == short | {"muon_momentum": 0.95, "learning_rate": 1}
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "sft", "dpo"])

@@ -8,11 +8,11 @@ from runs import Process, assert_same_run, column, events, plotted, rows, saved_
 from safetensors.torch import load_file
 from support import mindling
 
+from mindling.train import progress as run_progress
 from mindling.train.checkpoint.files import read_state
 from mindling.train.guard.rules import Guard, Trouble
 from mindling.train.objectives import NextToken, Preference
 from mindling.train.options import PretrainOptions
-from mindling.train.progress import run_progress
 from mindling.train.report.symptoms import Symptoms
 
 

@@ -224,7 +224,7 @@ def time_runs_out(monkeypatch):
             return datetime.now().timestamp() + 10**6 * (len(calls) == update)
 
         clock = SimpleNamespace(time=now, perf_counter=lambda: datetime.now().timestamp())
-        monkeypatch.setattr("mindling.train.progress.run_progress.time", clock)
+        monkeypatch.setattr("mindling.train.progress.time", clock)
 
     return at
 

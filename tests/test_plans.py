@@ -22,8 +22,8 @@ from mindling.commands.run import read_plan
 from mindling.model.record import read_stages
 from mindling.plan import report, running
 from mindling.plan.budget import seconds_for
+from mindling.train import progress as run_progress
 from mindling.train.options.settings import saved_settings
-from mindling.train.progress import run_progress
 from mindling.train.report.curves import read_metrics
 
 PROMPTS = ["--help", "<img src=x>猫"]

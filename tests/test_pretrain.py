@@ -20,10 +20,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from wandb.proto.wandb_internal_pb2 import Record
 
+from mindling.train import progress as run_progress
 from mindling.train.hardware.cpu import cores_per_process
 from mindling.train.options import PretrainOptions
 from mindling.train.options.settings import parse_options
-from mindling.train.progress import run_progress
 
 
 @pytest.fixture(scope="module")
@@ -225,22 +225,6 @@ def test_the_fast_recipe_fits_its_updates_to_a_short_run_and_resumes(tmp_path, c
     mindling(*words, "--resume")
     assert column(tmp_path, "loss")[-1][0] == pytest.approx(40, rel=0.3)
     assert column(tmp_path, "val_loss")[-1][1] < 0.6 * column(tmp_path, "val_loss")[0][1]
-
-
-@pytest.mark.parametrize(
-    ("options", "micro_batches", "beta2"),
-    [
-        ({}, 4, 0.95),
-        ({}, 32, 0.95),
-        ({"batch_size": 1}, 64, 0.95),
-        ({}, 2, 0.9747),
-        ({"batch_size": 1, "max_seq_len": 64}, 1, 0.999),
-        ({"batch_size": 1, "optimizer": "lion"}, 1, 0.95),
-        ({"batch_size": 1, "beta2": 0.0}, 1, 0.0),
-    ],
-)
-def test_small_adamw_updates_get_a_higher_beta2(options, micro_batches, beta2):
-    assert PretrainOptions(**options).beta2_for(micro_batches) == beta2
 
 
 def test_a_run_uses_the_beta2_that_it_records(tmp_path, command):

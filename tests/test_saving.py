@@ -10,8 +10,8 @@ from runs import Process, assert_same_run, column, plotted, rows, run_ranks, sav
 from safetensors.torch import load_file
 from support import mindling
 
+from mindling.train import progress as run_progress
 from mindling.train.checkpoint import checkpointer, files
-from mindling.train.progress import pacing, run_progress
 from mindling.train.report.held_out import HeldOutBatches
 from mindling.train.update import WeightUpdater
 
@@ -85,10 +85,10 @@ def timed_run(tmp_path, command, monkeypatch):
             clock.now += seconds
             spent[kind] += seconds
 
-        for module in (pacing, run_progress):
+        for module in (run_progress,):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
         monkeypatch.setattr(checkpointer, "time", SimpleNamespace(perf_counter=lambda: 0.0))
-        monkeypatch.setattr(pacing, "USUAL_INTERVAL", 3)
+        monkeypatch.setattr(run_progress, "USUAL_INTERVAL", 3)
         measure, take = HeldOutBatches.measure, checkpointer.Snapshots.take
         monkeypatch.setattr(HeldOutBatches, "measure", lambda *args: advance("other", 1) or measure(*args))
         monkeypatch.setattr(checkpointer.Snapshots, "take", lambda *args: advance("other", save_seconds) or take(*args))

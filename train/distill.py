@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from mindling.console import say
+from mindling.errors import MindlingError
 from mindling.program import clear_errors
 from mindling.sample import sample_rows
 from mindling.train.options import DistillOptions
@@ -18,24 +20,36 @@ def distill(options: DistillOptions) -> Path:
     from mindling.train.data.rows.formats import holds_chats
     from mindling.train.objectives.distillation import Distillation
     from mindling.train.report.samples import reply_to_a_question, text_from_nothing
+    from mindling.train.run.folder import earlier_run
+    from mindling.train.run.initial_model import load_teacher, student_of
+    from mindling.train.run.length import with_length
     from mindling.train.run.main import run_stage
-    from mindling.train.run.resolve import absolute
-    from mindling.train.run.resuming import earlier_run
     from mindling.train.run.stage import Stage
-    from mindling.train.run.teacher import fitted_to_teacher, load_teacher, student_of
 
     options = with_settings(options)
     teacher = load_teacher(options)
     on_chats = holds_chats(options) if options.data_path else teacher.can_chat
-    if not earlier_run(options):
-        options = fitted_to_teacher(options, teacher, on_chats)
+    context, is_new = teacher.model.config.max_position_embeddings, not earlier_run(options)
+    # A student copies whatever its teacher says, so the teacher is asked only what it has learned.
+    if is_new and on_chats and not teacher.can_chat:
+        raise MindlingError(
+            "The data holds chats, but the teacher has not learned to chat. Run `mindling sft` on the teacher first, "
+            "or distill on text."
+        )
+    if is_new and context < options.max_seq_len:
+        limit = f"The teacher knows only {context} positions"
+        if "max_seq_len" in options.given:
+            raise MindlingError(f"{limit}. Lower --max_seq_len to that, or leave it out.")
+        say(f"{limit}, so the run lowers --max_seq_len to that.")
+        options = with_length(options, context)
+
     reverse = options.kl_direction == "reverse"
     stage = Stage(
-        options=options.filled(teacher=absolute(str(options.teacher))),
+        options=options,
         initial_model=lambda options: student_of(teacher, options, on_chats),
         kept_on_resume={"teacher": weights_fingerprint(teacher.model)},
         rows=Chats() if on_chats else Documents(options.text_key),
-        longest_rows=teacher.model.config.max_position_embeddings,
+        longest_rows=context,
         built_in_rows=lambda: sample_rows("sft" if on_chats else "pretrain"),
         objective=lambda model: Distillation(model, teacher.model, options.alpha, options.temperature, reverse),
         write_sample=reply_to_a_question if on_chats else text_from_nothing,

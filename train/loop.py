@@ -1,4 +1,4 @@
-"""The one training loop, for every stage. `run/assemble.py` builds its parts, and `update.py` is its heart."""
+"""The one training loop, for every stage. `run/main.py` builds its parts, and `update.py` is its heart."""
 
 from dataclasses import dataclass
 

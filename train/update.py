@@ -8,7 +8,7 @@ gradient then overflows, the step is skipped and the scale is lowered.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mindling.console import say
 from mindling.train.data.batching.batches import Batch
 from mindling.train.hardware.deepspeed import parallelism_of
 from mindling.train.hardware.runner import MicroBatchRunner
@@ -36,13 +37,23 @@ class UpdateResult:
 
 
 class WeightUpdater:
-    def __init__(self, accelerator: Accelerator, objective: Objective, optimizer: Optimizer, grad_clip: float) -> None:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        objective: Objective,
+        optimizer: Optimizer,
+        grad_clip: float,
+        gradient_checkpointing: bool = False,
+        tell: Callable[[str], None] = say,  # Hears what was done when memory ran out.
+    ) -> None:
         self.accelerator, self.objective, self.grad_clip = accelerator, objective, grad_clip
         self.parallelism = parallelism_of(accelerator)
         # `prepare` makes the objective compute in half precision, and shares its gradients among the processes.
         with self.parallelism.keeping_fp32(objective, optimizer):
             self.prepared, self.optimizer = accelerator.prepare(objective, optimizer)
-        self.runner = MicroBatchRunner(accelerator, objective, self.prepared, forward_backward)
+        self.runner = MicroBatchRunner(
+            accelerator, objective, self.prepared, forward_backward, gradient_checkpointing, tell
+        )
 
     def update(self, micro_batches: Sequence[Batch], count: int) -> UpdateResult:
         """Learn from some micro-batches as if they were one large batch, which has `count` targets on all processes."""

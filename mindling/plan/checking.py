@@ -31,8 +31,7 @@ from mindling.train.rollout.rewards import Rewards
 from mindling.train.rollout.tools import Tools
 from mindling.train.rollout.user_code import UserCode
 from mindling.train.run.data import RunData
-from mindling.train.run.initial_model import model_to_pretrain, model_to_tune
-from mindling.train.run.teacher import load_teacher, student_of
+from mindling.train.run.initial_model import load_teacher, model_to_pretrain, model_to_tune, student_of
 
 # The weights in fp32, and two numbers for each in the optimizer.
 BYTES_A_WEIGHT, CHECKPOINT_COPIES = 4, 3

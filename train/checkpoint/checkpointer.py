@@ -18,8 +18,7 @@ from mindling.train.checkpoint.journal import Rollback, journal_path, read_rollb
 from mindling.train.checkpoint.results import ModelWriter, result_step
 from mindling.train.checkpoint.snapshot import Snapshots
 from mindling.train.hardware.processes import on_first_process
-from mindling.train.progress import RunProgress
-from mindling.train.progress.pacing import USUAL_INTERVAL, Pace
+from mindling.train.progress import USUAL_INTERVAL, Pace, RunProgress
 from mindling.train.update import WeightUpdater
 
 LONGEST_UNSAVED_SECONDS = 600

@@ -31,12 +31,16 @@ class MicroBatchRunner:
         objective: Objective,
         prepared: nn.Module,
         forward_backward: Callable[..., Tensor],
+        gradient_checkpointing: bool = False,
+        tell: Callable[[str], None] = say,
     ) -> None:
         self.accelerator, self.objective, self.prepared = accelerator, objective, prepared
         self.forward_backward: ForwardBackward = partial(forward_backward, accelerator, prepared)
         self.fast_path: FastPath | None = None
+        # The two ways to need less memory. The runner takes each further when memory runs out.
         self.pieces = 1
-        self.tell: Callable[[str], None] = say
+        objective.model.gradient_checkpointing |= gradient_checkpointing
+        self.tell = tell
         """Hears what was done about each shortage of memory."""
 
     def run(self, batch: Batch, loss_weight: float) -> Tensor:

@@ -10,7 +10,7 @@ from mindling.train.optim.adafactor import Adafactor
 from mindling.train.optim.lion import Lion
 from mindling.train.optim.muon import Muon
 from mindling.train.options.groups import OptimizerOptions
-from mindling.train.options.stages import USUAL_BETA2
+from mindling.train.options.resolve import USUAL_BETA2, peak_rate
 
 
 def build_optimizer(model: GPT, options: OptimizerOptions) -> Optimizer:
@@ -21,8 +21,8 @@ def build_optimizer(model: GPT, options: OptimizerOptions) -> Optimizer:
         {"params": [w for name, w in trained.items() if name in in_blocks], "weight_decay": options.weight_decay},
         {"params": [w for name, w in trained.items() if name not in in_blocks], "weight_decay": 0.0},
     ]
-    groups[0] |= {"peak_lr": options.peak_rate, "block_matrices": True}
-    groups[1] |= {"peak_lr": options.peak_rate * options.embedding_lr_factor, "block_matrices": False}
+    groups[0] |= {"peak_lr": peak_rate(options), "block_matrices": True}
+    groups[1] |= {"peak_lr": peak_rate(options) * options.embedding_lr_factor, "block_matrices": False}
     groups = [group | {"lr": group["peak_lr"]} for group in groups if group["params"]]
     optimizer = _optimizer(groups, options)
     if model.device.type == "mps":

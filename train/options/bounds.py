@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, get_args, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -29,8 +29,10 @@ class Bounded:
     def __post_init__(self) -> None:
         kind: type = type(self)
         for name, bounds in bounds_of(kind).items():
-            if (value := getattr(self, name)) is not None and not within(bounds, value):
-                raise MindlingError(f"--{name} must be {bounds.description}, not {value}.")
+            try:
+                _validator(bounds).validate_python(value := getattr(self, name))
+            except ValidationError:
+                raise MindlingError(f"--{name} must be {bounds.description}, not {value}.") from None
 
 
 @cache
@@ -42,14 +44,6 @@ def bounds_of(kind: type) -> dict[str, FieldInfo]:
     return found
 
 
-def within(bounds: FieldInfo, value: Any) -> bool:
-    try:
-        _validator(bounds).validate_python(value)
-    except ValidationError:
-        return False
-    return True
-
-
 @cache
-def _validator(bounds: FieldInfo) -> TypeAdapter[float]:
-    return TypeAdapter(Annotated[float, bounds, Field(allow_inf_nan=False)])
+def _validator(bounds: FieldInfo) -> TypeAdapter[float | None]:
+    return TypeAdapter(Annotated[float, bounds, Field(allow_inf_nan=False)] | None)

@@ -22,8 +22,6 @@ from mindling.train.options.bounds import (
     ShareBelowOne,
 )
 
-# Each optimizer's usual rate, as a multiple of AdamW's.
-RATE_FACTORS = {"adamw": 1.0, "muon": 10.0, "lion": 0.3, "adafactor": 20.0}
 Fittable = Literal[
     "batch_size",
     "accumulation_steps",
@@ -126,6 +124,7 @@ class OptimizerOptions(Bounded):
     """The update rule."""
 
     default_rate: ClassVar[float]
+    """The stage's peak rate for AdamW, from which resolve.py works out the usual one of any run."""
 
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adamw"
     """The update rule."""
@@ -147,14 +146,6 @@ class OptimizerOptions(Bounded):
     """The largest norm that an update's gradient may have."""
     router_aux_loss_coef: NonNegative = 0.01
     """With experts, the weight of the loss that keeps all of them in use."""
-
-    @property
-    def usual_rate(self) -> float:
-        return self.default_rate * RATE_FACTORS[self.optimizer]
-
-    @property
-    def peak_rate(self) -> float:
-        return round(self.usual_rate, 12) if self.learning_rate is None else self.learning_rate
 
 
 @dataclass(frozen=True, kw_only=True)

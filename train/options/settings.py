@@ -1,29 +1,51 @@
-"""Where a run's options come from. Later wins: the sample's recipe, the resumed run, `--config`, the flags."""
+"""Merging the settings that were given. `resolve.py` then chooses whatever they leave open."""
 
 import difflib
-import sys
 import tomllib
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from mindling.errors import MindlingError
 from mindling.locate import is_run_folder
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
-from mindling.program import parse_flags
-from mindling.train.options.stages import STAGE_OPTIONS, TrainOptions
+from mindling.train.options import groups
+from mindling.train.options.flags import typed_flags
+from mindling.train.options.stages import STAGE_OPTIONS, PretrainOptions, TrainOptions, TuneOptions
 
 Options = TypeVar("Options", bound=TrainOptions)
 
 RECIPES = Path(__file__).parent.parent / "recipes"
-STAGES = set(STAGE_OPTIONS)
 RUNS = Path("runs")
+# A run does not save these,
 ABOUT_THE_COMMAND = ("out_dir", "resume", "config", "end_by")
+# and does not load these when it is resumed, since that may be on another machine.
 ABOUT_THE_MACHINE = ("accumulation_steps", "num_workers", "num_threads", "device", "compile", "cuda_graphs")
+# What a resumed run may change. Any other setting decides which examples each update holds, or what the saved state
+# means, so run/identity.py refuses a change of it. Of its own flags, a stage names such ones in `kept_on_resume`.
+FREE_GROUPS = (
+    groups.ScheduleOptions,
+    groups.OptimizerOptions,
+    groups.PrecisionOptions,
+    groups.GuardOptions,
+    groups.ReportOptions,
+    groups.CheckpointOptions,
+    groups.MachineOptions,
+)
+MAY_CHANGE_ON_RESUME = {
+    *(field.name for group in FREE_GROUPS for field in fields(group) if field.name != "optimizer"),
+    *("out_dir", "resume", "config", "push_to_hub", "strict"),
+    # What these lead to is compared, instead of how they are spelled.
+    *("data_path", "encoding", "text_unit", "val_path", "val_fraction", "model", "tokenizer"),
+    # These have had their effect.
+    *("accumulation_steps", "min_updates", "fit", "zero_init"),
+}
+KEPT_ON_RESUME = {
+    field.name for kind in (PretrainOptions, TuneOptions) for field in fields(kind)
+} - MAY_CHANGE_ON_RESUME
 # Setting one of the left-hand options puts the sample recipe's right-hand ones out of use.
 SAMPLE_YIELDS = {
     ("epochs", "max_steps", "max_minutes"): ("epochs", "max_steps"),
@@ -36,50 +58,43 @@ TYPE_NAMES = {"int_type": "a whole number", "bool_type": "true or false", "strin
 
 
 def parse_options(kind: type[Options], args: Sequence[str] | None) -> Options:
-    words = sys.argv[1:] if args is None else args
-    if {"-h", "--help"} & set(words):
-        from mindling.train.options.help import help_text
-
-        print(help_text(kind))
-        sys.exit(0)
-    flags = parse_flags(kind, args, f"mindling {kind.stage}")
-    # A flag counts as given even if it has its default value, which the parsed options cannot show.
-    typed = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    return options_from(kind, {key: value for key, value in asdict(flags).items() if {key, f"no_{key}"} & typed})
+    return options_from(kind, typed_flags(kind, args))
 
 
 def with_settings(options: Options) -> Options:
-    """What the command line would make of the same choices. Every stage begins with this."""
+    """The way in from Python: the fields that were named count as flags. Parsed options come out as they went in."""
     return options_from(type(options), {name: getattr(options, name) for name in options.given})
 
 
 def options_from(kind: type[Options], flags: dict[str, Any]) -> Options:
+    """The one merge. What none of its four sources sets has its default, and a default of None means: choose for me."""
     flags = checked_values(kind, {key: _as_text(value) for key, value in flags.items()}, kind.__name__, kind.stage)
-    config = read_config(kind, flags["config"]) if flags.get("config") else {}
-    if "preset" in config and flags.get("preset", config["preset"]) != config["preset"]:
+    config_file = read_config(kind, flags["config"]) if flags.get("config") else {}
+    if "preset" in config_file and flags.get("preset", config_file["preset"]) != config_file["preset"]:
         # They spell out the other preset.
-        config = {key: config[key] for key in config if key not in SHAPE_FLAGS + EXPERT_FLAGS}
-    given = config | flags
-    earlier = _resumed_settings(kind, given) if given.get("resume") else {}
-    defaults = asdict(kind())
-    chosen = earlier | config | {key: value for key, value in flags.items() if value != defaults[key]}
-    values = _sample_settings(kind, chosen) | earlier | given
-    if "batch_size" in given:
-        values.setdefault("min_updates", 0)
+        config_file = {key: config_file[key] for key in config_file if key not in SHAPE_FLAGS + EXPERT_FLAGS}
+    given = config_file | flags
+    saved = _resumed_settings(kind, given) if given.get("resume") else {}
+    sample = _sample_settings(kind, saved | config_file, flags)
+
+    values = sample | saved | config_file | flags  # The later wins.
     values["fit"] = tuple(setting for setting in values.get("fit", ()) if setting not in given)
     return kind(**given).filled(**values)
 
 
 def _resumed_settings(kind: type[TrainOptions], given: dict[str, Any]) -> dict[str, Any]:
-    folder = given.get("out_dir") or newest_run(kind.stage)
+    newest = max((config.parent for config in RUNS.glob(f"{kind.stage}-*/config.toml")), default=None)
+    folder = given.get("out_dir") or newest
     if folder is None or not ((folder / "config.toml").is_file() and is_run_folder(folder)):
         return {}
     saved = read_config(kind, str(folder / "config.toml"))
     return {key: saved[key] for key in saved if key not in ABOUT_THE_MACHINE} | {"out_dir": folder}
 
 
-def _sample_settings(kind: type[TrainOptions], chosen: dict[str, Any]) -> dict[str, Any]:
-    """Without data of the user's, those of the built-in sample's settings that `chosen` leaves in use."""
+def _sample_settings(kind: type[TrainOptions], from_files: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Without data of the user's, those of the built-in sample's settings that the other sources leave in use."""
+    defaults = asdict(kind())
+    chosen = from_files | {key: value for key, value in flags.items() if value != defaults[key]}
     if chosen.get("data_path"):
         return {}
     unused = {key for causes, keys in SAMPLE_YIELDS.items() if chosen.keys() & causes for key in keys}
@@ -93,9 +108,8 @@ def read_config(kind: type[TrainOptions], name: str) -> dict[str, Any]:
         raise MindlingError(f"--config {name} is neither a file nor a built-in recipe ({recipes}).")
     values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
     # A table that is named after a stage holds settings for that stage alone.
-    tables = {
-        key: values.pop(key) for key in list(values) if isinstance(values[key], dict) and key in STAGES | {kind.stage}
-    }
+    stages = {*STAGE_OPTIONS, kind.stage}
+    tables = {key: values.pop(key) for key in list(values) if isinstance(values[key], dict) and key in stages}
     values |= {key.replace("-", "_"): value for key, value in tables.get(kind.stage, {}).items()}
     if (stage := values.pop("stage", kind.stage)) != kind.stage:
         raise MindlingError(f"{path} belongs to a {stage} run, not to {kind.stage}. To build on that run, use --model.")
@@ -133,14 +147,6 @@ def saved_settings(run: Path) -> dict[str, Any]:
 def config_values(options: TrainOptions) -> dict[str, Any]:
     values = {"stage": options.stage} | asdict(options)
     return {key: value for key, value in values.items() if value is not None and key not in ABOUT_THE_COMMAND}
-
-
-def config_text(options: TrainOptions) -> str:
-    return tomli_w.dumps(config_values(options))
-
-
-def newest_run(stage: str) -> Path | None:
-    return max((config.parent for config in RUNS.glob(f"{stage}-*/config.toml")), default=None)
 
 
 def _as_text(value: Any) -> Any:

@@ -20,7 +20,6 @@ from mindling.train.options.groups import (
     ScheduleOptions,
 )
 
-USUAL_BETA2, USUAL_UPDATE_POSITIONS = 0.95, 4 * 16 * 512
 USUAL_FLAGS = ("out_dir", "resume", "max_minutes", "epochs", "learning_rate", "batch_size", "max_seq_len")
 
 
@@ -68,13 +67,6 @@ class TrainOptions(
         """That one update must have room for."""
         return 1
 
-    def beta2_for(self, micro_batches: float) -> float:
-        """AdamW averages over about 1 / (1 - beta2) updates. Smaller updates are noisier, so it needs more of them."""
-        if self.beta2 is not None:
-            return self.beta2
-        share = min(1.0, micro_batches * self.batch_size * self.max_seq_len / USUAL_UPDATE_POSITIONS)
-        return min(0.999, round(math.pow(USUAL_BETA2, share), 4)) if self.optimizer == "adamw" else USUAL_BETA2
-
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainOptions(TrainOptions):
@@ -82,7 +74,7 @@ class PretrainOptions(TrainOptions):
 
     stage = "pretrain"
     sample_recipe = "sample-pretrain"
-    default_rate = 1e-3
+    default_rate = 1e-3  # Random weights have far to go, and nothing to forget.
     main_flags = ("data_path", "preset", "config", *USUAL_FLAGS, "tokenizer", "sample_prompts")
 
     preset: Literal["tiny", "26m", "64m", "104m", "198m"] | None = None
@@ -136,10 +128,6 @@ class TuneOptions(TrainOptions):
     )
     """The layers that get an adapter."""
 
-    @property
-    def usual_rate(self) -> float:
-        return super().usual_rate * (10 if self.lora_rank else 1)
-
 
 @dataclass(frozen=True, kw_only=True)
 class SFTOptions(TuneOptions):
@@ -147,7 +135,7 @@ class SFTOptions(TuneOptions):
 
     stage = "sft"
     sample_recipe = "sample-sft"
-    default_rate = 1e-4
+    default_rate = 1e-4  # A tenth of pretraining's, so that the model keeps what it has learned.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +144,7 @@ class DPOOptions(TuneOptions):
 
     stage = "dpo"
     sample_recipe = "sample-dpo"
-    default_rate = 2e-5
+    default_rate = 2e-5  # The model should only shift among answers that it can give already.
 
     loss_scale: Scale = 4096.0
     """Under float16, the loss is multiplied by this at first. A pair's loss sums many tokens, so it needs less."""
@@ -170,7 +158,7 @@ class DistillOptions(PretrainOptions, TuneOptions):
 
     stage = "distill"
     sample_recipe = "sample-pretrain"
-    default_rate = 1e-4
+    default_rate = 1e-4  # As in SFT.
     main_flags = ("teacher", "model", "preset", "data_path", "alpha", *USUAL_FLAGS)
 
     teacher: str | None = None
@@ -182,11 +170,6 @@ class DistillOptions(PretrainOptions, TuneOptions):
     kl_direction: Literal["forward", "reverse"] = "forward"
     """forward makes the student cover all that the teacher might say; reverse lets it keep to a part of that."""
 
-    @property
-    def usual_rate(self) -> float:
-        """A new student takes pretraining's rate, and a trained one SFT's."""
-        return super().usual_rate * (10 if self.model is None else 1)
-
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOOptions(TuneOptions):
@@ -195,7 +178,7 @@ class GRPOOptions(TuneOptions):
     stage = "grpo"
     sample_recipe = "sample-grpo"
     guarded_eval_interval = 25
-    default_rate = 2e-5
+    default_rate = 2e-5  # As in DPO.
     main_flags = ("model", "data_path", "reward", "num_generations", "max_new_tokens", *USUAL_FLAGS)
 
     reward: tuple[str, ...] = ()

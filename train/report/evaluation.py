@@ -11,8 +11,7 @@ from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.figures import HELD_OUT, SAMPLED_SHARE, describe_figures
 from mindling.train.objectives.totals import Totals
-from mindling.train.progress import RunProgress
-from mindling.train.progress.pacing import Pace
+from mindling.train.progress import Pace, RunProgress
 from mindling.train.report.held_out import HeldOut
 from mindling.train.report.metrics import Metrics
 from mindling.train.report.samples import Sample

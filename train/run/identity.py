@@ -11,21 +11,17 @@ from typing import Any
 from mindling.errors import MindlingError
 from mindling.hubs import HUB_ID
 from mindling.manifest import file_digest
-from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
+from mindling.model.config import EXPERT_FLAGS
 from mindling.text import counted
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.files.paths import list_files
 from mindling.train.data.rows.reader import Reader
 from mindling.train.objectives import Objective
 from mindling.train.options import TrainOptions
+from mindling.train.options.settings import KEPT_ON_RESUME
 from mindling.train.run.data import PIECE_BYTES, READER_VERSION, RunData
 from mindling.train.run.initial_model import InitialModel
 
-# These decide which examples each update holds, or what the saved optimizer state means.
-KEPT_ON_RESUME = (
-    *("seed", "max_seq_len", "batch_size", "text_key", "columns", "data_weights", "optimizer"),
-    *("lora_rank", "lora_alpha", "lora_targets", "rope_scaling_factor", "preset", *SHAPE_FLAGS, *EXPERT_FLAGS),
-)
 # For each flag that names files, where the identity has the digest of what they hold.
 INPUTS = {
     "data_path": "data digests",
@@ -125,7 +121,7 @@ def stage_record(options: TrainOptions, initial: InitialModel, data: RunData, ob
         "stage": options.stage,
         "data": files if options.data_path else ["built-in generated sample"],
         "optimizer": options.optimizer,
-        "learning_rate": options.peak_rate,
+        "learning_rate": options.learning_rate,
         "max_seq_len": options.max_seq_len,
         **({"rope_scaling_factor": options.rope_scaling_factor} if options.rope_scaling_factor else {}),
         "lora_rank": getattr(options, "lora_rank", 0),

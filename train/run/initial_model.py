@@ -18,7 +18,7 @@ from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.vocabulary import train_tokenizer
 from mindling.train.hardware.processes import on_first_process
-from mindling.train.options import PretrainOptions, TrainOptions, TuneOptions
+from mindling.train.options import DistillOptions, PretrainOptions, TrainOptions, TuneOptions
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,37 @@ def model_to_tune(options: TuneOptions) -> InitialModel:
     loaded = load_base(options, to_chat=True)
     loaded.tokenizer = as_chat_tokenizer(loaded.tokenizer)
     return _starting_from(loaded, lambda _: with_adapter(loaded.model, options))
+
+
+def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) -> InitialModel:
+    """`--model`, or else a new model with the teacher's tokenizer."""
+    if options.model is None and options.lora_rank:
+        raise MindlingError("--lora_rank adapts a trained student. Pass --model, or leave the flag out.")
+    if options.model is None and options.tokenizer is None:
+        student = new_model(options, teacher.tokenizer)
+    else:
+        student = model_to_pretrain(options)
+    assert student.tokenizer is not None
+    if student.tokenizer.fingerprint != teacher.tokenizer.fingerprint:
+        raise MindlingError(
+            f"The student and --teacher {options.teacher} have different tokenizers, so an id means another token to "
+            "each. Leave out --model and --tokenizer to start a new student with the teacher's tokenizer, or train on "
+            "text that the teacher has written."
+        )
+    return replace(
+        student,
+        build=lambda tokenizer: with_adapter(student.build(tokenizer), options),
+        tokenizer=as_chat_tokenizer(student.tokenizer) if on_chats else student.tokenizer,
+    )
+
+
+def load_teacher(options: DistillOptions) -> LoadedModel:
+    if options.teacher is None:
+        raise MindlingError("distill needs a model to learn from. Pass --teacher, such as a larger model's run.")
+    try:
+        return load_model(options.teacher)
+    except MindlingError as error:
+        raise MindlingError(str(error).replace("--model", "--teacher")) from error
 
 
 def as_chat_tokenizer(tokenizer: Tokenizer) -> Tokenizer:

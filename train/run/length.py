@@ -8,7 +8,7 @@ from mindling.model.gpt import GPT
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.rows.lengths import LONGEST_FITTED, needed_length, refuse_short_length
 from mindling.train.options import GRPOOptions, TrainOptions
-from mindling.train.options.update_size import fewest_updates
+from mindling.train.options.resolve import fewest_updates
 from mindling.train.run.data import RunData
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.stage import Stage

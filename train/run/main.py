@@ -2,37 +2,81 @@
 
 import os
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from mindling.console import say
+import torch
+from accelerate import PartialState
+
+from mindling.console import Progress, say
 from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
+from mindling.locate import checkpoint_step
 from mindling.model.recording import recordable_stream
-from mindling.train.checkpoint.results import result_step
-from mindling.train.data.batching.source import SourceError
-from mindling.train.hardware.cpu import tokenizer_threads
-from mindling.train.hardware.processes import joined, on_first_process, refuse_unsupported
+from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.checkpoint.checkpointer import Checkpointer
+from mindling.train.checkpoint.files import read_state
+from mindling.train.checkpoint.results import ModelWriter, result_step
+from mindling.train.checkpoint.tensors import restore_weights
+from mindling.train.data.batching.lanes import LanePosition
+from mindling.train.data.batching.source import DataPosition, SourceError
+from mindling.train.guard.recovery import Recovery
+from mindling.train.guard.signals import StopRequest, resume_command
+from mindling.train.hardware import cpu, speed
+from mindling.train.hardware.memory import refuse_to_swap
+from mindling.train.hardware.precision import Precision, choose_dtype
+from mindling.train.hardware.processes import build_accelerator, joined, on_first_process, refuse_unsupported
 from mindling.train.hardware.runner import explained_out_of_memory
 from mindling.train.loop import TrainingLoop
+from mindling.train.objectives.balancing import Balanced
+from mindling.train.optim.build import build_optimizer
 from mindling.train.options import TrainOptions
-from mindling.train.report.trackers import refuse_missing_trackers
+from mindling.train.options.resolve import (
+    DataFacts,
+    MachineFacts,
+    ModelFacts,
+    Resolved,
+    Resumed,
+    UpdateSize,
+    leaves_batch_size_open,
+    resolve,
+)
+from mindling.train.options.settings import saved_settings
+from mindling.train.progress import ResumeState, RunProgress
+from mindling.train.report.evaluation import Evaluator
+from mindling.train.report.held_out import HeldOut, HeldOutBatches, measure_together
+from mindling.train.report.metrics import Metrics
+from mindling.train.report.reporter import Reporter
+from mindling.train.report.samples import ChosenSamples, Sample
+from mindling.train.report.trackers import refuse_missing_trackers, trackers
 from mindling.train.run import folder as run_folder
 from mindling.train.run import summary
-from mindling.train.run.build import build_run
 from mindling.train.run.data import RunData
+from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
+from mindling.train.run.initial_model import InitialModel, own_tokenizer
 from mindling.train.run.length import fitted_to_rows
-from mindling.train.run.resuming import earlier_run, initial_model_of
 from mindling.train.run.stage import Stage
+from mindling.train.update import WeightUpdater
 
 
 def run_stage(stage: Stage) -> Path:
     """Return the run folder."""
-    _check(stage.options)
+    # 1. Check the flags.
+    run_folder.refuse_occupied(stage.options)
+    refuse_unsupported(stage.options)
+    refuse_missing_trackers(stage.options)
+    if stage.options.push_to_hub:
+        from mindling.exchange import hub  # Few runs need it, and it is slow to import.
+
+        hub.check_login(stage.options.push_to_hub)
     device = choose_device(stage.options.device)
     # `tokenizers` reads this once, when it first works in parallel.
-    os.environ["RAYON_NUM_THREADS"] = str(tokenizer_threads(stage.options.num_workers))
-    earlier = earlier_run(stage.options)
-    initial = initial_model_of(stage, earlier)
+    os.environ["RAYON_NUM_THREADS"] = str(cpu.tokenizer_threads(stage.options.num_workers))
+
+    # 2. Open the starting model and the data. Nothing has been written yet.
+    earlier = run_folder.earlier_run(stage.options)
+    initial = run_folder.initial_model_of(stage, earlier)
     if not stage.options.data_path:
         summary.announce_built_in_rows(initial.settings.get("preset"))
     data = RunData.open(stage.options, stage.rows, stage.built_in_rows, earlier.identity if earlier else None)
@@ -46,8 +90,36 @@ def run_stage(stage: Stage) -> Path:
         recordable_stream(processes.device, wanted=bool(stage.options.cuda_graphs)),
         explained_out_of_memory(),
     ):
-        options, loop = build_run(stage, initial, data, processes, folder, checkpoint)
-        # A run can also be at its end without its results: after a kill, or when its limit has been lowered.
+        cpu.use_cores(stage.options.num_threads, processes.device)
+        refuse_to_swap(processes.device)
+        tokenizer = initial.tokenizer or own_tokenizer(
+            initial.shape.vocab_size, data.reader, data.held_out_hashes, checkpoint
+        )
+
+        # 3. Choose whatever the settings leave open.
+        state, saved = (read_state(checkpoint), saved_settings(folder)) if checkpoint else ({}, {})
+        options, lanes, notes = _measure_and_resolve(stage.options, initial, tokenizer, data, state, saved)
+        options = options.filled(out_dir=folder, **_absolute_paths(options), **initial.settings)
+        for note in notes:
+            say(note)
+
+        # 4. A resumed run has to be the one that was saved.
+        identity, was = identity_of(options, initial, tokenizer, data) | stage.kept_on_resume, state.get("identity", {})
+        if checkpoint:
+            refuse_changes(was, identity, [source.name for source in data.reader.files])
+        asked = options.batch_size if leaves_batch_size_open(stage.options) else stage.options.batch_size
+        identity[ASKED_BATCH_SIZE] = was.get(ASKED_BATCH_SIZE, asked)
+
+        # 5. Build the loop: new, or as its checkpoint left it.
+        loop = _build_loop(stage, options, initial, tokenizer, data, lanes, identity, folder, checkpoint)
+        if checkpoint:
+            # After the user has changed the rate or the precision, what was tried with the old ones says nothing.
+            if any(name in saved and saved[name] != getattr(options, name) for name in ("learning_rate", "dtype")):
+                loop.recovery.guard.restore(state["guard"])
+                loop.recovery.forget_retries(checkpoint_step(checkpoint))
+            loop.recovery.resume(checkpoint)
+
+        # 6. Train. A run can be at its end without its results: after a kill, or when its limit has been lowered.
         if loop.progress.finished and on_first_process(lambda: result_step(folder / "model")) == loop.progress.step:
             summary.announce_already_finished(options, folder)
         else:
@@ -57,20 +129,142 @@ def run_stage(stage: Stage) -> Path:
         is_first = processes.is_main_process
         del loop  # DDP has to go before its process group does.
     if options.push_to_hub and is_first:
-        from mindling.exchange.hub import push_model
-
-        say(f"Pushed to {push_model(folder, options.push_to_hub)}")
+        say(f"Pushed to {hub.push_model(folder, options.push_to_hub)}")
     return folder
 
 
-def _check(options: TrainOptions) -> None:
-    run_folder.refuse_occupied(options)
-    refuse_unsupported(options)
-    refuse_missing_trackers(options)
-    if options.push_to_hub:
-        from mindling.exchange.hub import check_login
+def _measure_and_resolve(
+    options: TrainOptions,
+    initial: InitialModel,
+    tokenizer: Tokenizer,
+    data: RunData,
+    state: dict[str, Any],
+    saved: dict[str, Any],
+) -> Resolved:
+    """A resumed run has its checkpoint's `state`, and the settings `saved` in its config.toml."""
+    processes, width = PartialState(), initial.shape.hidden_size
+    # A resumed run keeps its precision, also on a machine where a new run would get another.
+    wanted = saved.get("dtype", "auto") if options.dtype == "auto" else options.dtype
+    # All processes have to choose alike, so only the first one times anything.
+    dtype = on_first_process(lambda: choose_dtype(wanted, processes.device, width))
+    products, resumed = None, None
+    if state:
+        size = UpdateSize(len(state["run"]["places"]), state["identity"]["--batch_size"])
+        resumed = Resumed(size, state["identity"].get(ASKED_BATCH_SIZE), saved.get("compile"))
+    elif options.max_minutes and options.fit:
+        products = on_first_process(lambda: speed.products_per_second(width, dtype, processes.device))
+    machine = MachineFacts(
+        device=processes.device.type,
+        processes=processes.num_processes,
+        dtype=dtype,
+        threads=cpu.default_threads(),
+        tokenizer_threads=cpu.tokenizer_threads(options.num_workers),
+        products_per_second=products,
+    )
+    amount = DataFacts(data.reader.blocks.total_bytes, data.estimate_positions(tokenizer, options.max_seq_len))
+    return resolve(options, amount, ModelFacts(width, initial.active_parameters), machine, resumed)
 
-        check_login(options.push_to_hub)
+
+def _absolute_paths(options: TrainOptions) -> dict[str, Any]:
+    """So that config.toml serves from any folder. Hub ids and hf:// paths stay as they are."""
+
+    def absolute(name: str) -> str:
+        path = Path(name).expanduser()
+        return str(path.absolute()) if path.exists() or (set(name) & set("*?[") and "://" not in name) else name
+
+    single = {flag: getattr(options, flag, None) for flag in ("val_path", "model", "tokenizer", "teacher")}
+    paths = {flag: absolute(name) for flag, name in single.items() if name}
+    return {**paths, "data_path": tuple(map(absolute, options.data_path))}
+
+
+def _build_loop(
+    stage: Stage,
+    options: TrainOptions,
+    initial: InitialModel,
+    tokenizer: Tokenizer,
+    data: RunData,
+    lanes: int,
+    identity: dict[str, Any],
+    folder: Path,
+    checkpoint: Path | None,
+) -> TrainingLoop:
+    """Each part is complete when it is made, and is handed to those below it."""
+    processes = PartialState()
+    accelerator = build_accelerator(options, processes.device, trackers(options, folder))
+    metrics = Metrics(accelerator, options, folder)
+    start = ResumeState(DataPosition([LanePosition()] * lanes))
+    progress = RunProgress(
+        options, start, options.eval_interval or options.guarded_eval_interval, options.save_interval
+    )
+
+    # The model, its loss, and what updates it.
+    torch.manual_seed(options.seed)
+    base = run_folder.keep_base(stage, initial, folder, resumed=checkpoint is not None)
+    model = initial.build(tokenizer).to(accelerator.device)
+    objective = stage.objective(model)  # Before the checkpoint's weights: DPO's reference is the initial model.
+    if model.config.num_experts:
+        objective = Balanced(objective, options.router_aux_loss_coef)
+    if checkpoint is not None:
+        restore_weights(checkpoint, model)
+    updater = WeightUpdater(
+        accelerator,
+        objective,
+        build_optimizer(model, options),
+        options.grad_clip,
+        options.gradient_checkpointing,
+        tell=lambda detail: metrics.event(progress.step + 1, "out_of_memory", detail),
+    )
+    precision = Precision(accelerator, updater.prepared, options)
+
+    # The batches to train on, and those to measure with.
+    source = stage.source(data.stream(tokenizer, options, lanes, processes), objective)
+    share = tokenizer, options, processes.process_index, processes.num_processes
+    batches = data.held_out_batches(*share)
+    probe_rows = None if stage.held_out else data.probe_batches(*share)
+    held_out: HeldOut | None = None
+    if batches is not None and stage.held_out:
+        held_out = stage.held_out(source, data.held_out_records)
+    elif batches is not None:
+        held_out = HeldOutBatches(updater, tokenizer, options, data.held_out_batches_by_source(*share) or [batches])
+    chosen_samples = ChosenSamples(model, tokenizer, options.sample_prompts, as_chat=stage.try_with == "chat")
+
+    def write_samples() -> list[Sample]:
+        return chosen_samples() if options.sample_prompts else [stage.write_sample(model, tokenizer, batches or [])]
+
+    def probe() -> float:
+        return measure_together(updater, tokenizer, probe_rows or []).means["loss"]
+
+    held_out_hash = sum(map(data.reader.content_hash, data.held_out_records)) % 2**53  # Exact in any JSON reader.
+    fills_curve = options.eval_interval is None
+    evaluator = Evaluator(
+        progress.evaluating, fills_curve, updater, held_out, held_out_hash, write_samples, progress, metrics
+    )
+
+    # Saving, and going back to what was saved.
+    guard = stage.guard(options, objective.spike_margin)
+    record = stage_record(options, initial, data, objective) | {"chats": stage.try_with == "chat"}
+    checkpointer = Checkpointer(
+        progress.saving,
+        options.keep_checkpoints,
+        folder,
+        identity,
+        parts={"run": progress, "guard": guard, "scaler": precision},
+        progress=progress,
+        updater=updater,
+        writer=ModelWriter(model, tokenizer, [*initial.stages, record], base),
+        trusted_step=guard.trusted_step,
+        draw_curves=partial(metrics.draw, objective.declared),
+    )
+    return TrainingLoop(
+        source=source,
+        updater=updater,
+        progress=progress,
+        recovery=Recovery(guard, progress, precision, checkpointer, metrics, None if probe_rows is None else probe),
+        reporter=Reporter(options, updater, precision, progress, metrics, Progress("Training", 1, delay=0)),
+        evaluator=evaluator,
+        checkpointer=checkpointer,
+        stop=StopRequest(resume_command(options)),
+    )
 
 
 def _train(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:

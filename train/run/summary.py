@@ -17,6 +17,7 @@ from mindling.train.loop import TrainingLoop
 from mindling.train.optim.schedule import rate_factor
 from mindling.train.options import TrainOptions
 from mindling.train.options.groups import ScheduleOptions
+from mindling.train.options.resolve import peak_rate
 
 NOTABLY_WORSE = 0.01
 TOO_FEW_UPDATES, ENOUGH_UPDATES = 50, 100
@@ -74,9 +75,8 @@ def announce_extension(options: TrainOptions, loop: TrainingLoop) -> None:
     if model.is_dir() and not progress.finished:
         say(f"This run has finished before. When it does again, the earlier model moves to {kept_name(model)}.")
         if result_step(model) == progress.step:
-            rate = (
-                options.peak_rate * rate_factor(options, progress.step + 1, progress.share) * loop.recovery.rate_factor
-            )
+            factor = rate_factor(options, progress.step + 1, progress.share) * loop.recovery.rate_factor
+            rate = peak_rate(options) * factor
             say(
                 f"The schedule is stretched over the new length, so the learning rate, which had annealed, "
                 f"goes on at {rate:.2g}. Expect the loss to rise for a while, and to fall again as the rate does."

@@ -1,28 +1,81 @@
-"""Counting a run's steps, epochs and seconds."""
+"""How far a run has come, in steps, epochs and seconds, and when it can afford to evaluate and to save."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Self
 
 from accelerate.utils import gather_object
 
-from mindling.train.data.batching.source import GlobalBatch
+from mindling.train.data.batching.lanes import LanePosition
+from mindling.train.data.batching.source import DataPosition, GlobalBatch
 from mindling.train.objectives.totals import Totals
 from mindling.train.optim.schedule import rate_factor, share_of_run
 from mindling.train.options.groups import ScheduleOptions
-from mindling.train.progress.state import ResumeState
 
+USUAL_INTERVAL = 100
+# Of the training time. The points of the curve and the early checkpoints are made even if they cost more.
+EVALUATING_SHARE, SAVING_SHARE = 0.018, 0.01
 # For writing the results and drawing the curves.
 CLOSING_SECONDS = 4
 
 
+@dataclass
+class ResumeState:
+    """With the weights, the optimizer and the guard, this is all that resuming needs."""
+
+    data: DataPosition
+    step: int = 0
+    """Updates applied so far."""
+    tokens: int = 0
+    seconds: float = 0.0
+    """Of training alone, without start-up, evaluating or saving."""
+    whole_run: Totals = field(default_factory=Totals)
+    since_log: Totals = field(default_factory=Totals)
+    held_out: dict[str, float] = field(default_factory=dict)
+    """The figures of the latest evaluation."""
+    evaluated_step: int = -1
+    best_loss: float | None = None
+    evaluations_since_best: int = 0
+    held_out_hash: int | None = None
+    ranked_from_step: int = 0
+    """Earlier evaluations were on other held-out rows, and cannot be compared with later ones."""
+    tokens_by_source: list[int] = field(default_factory=list)
+    curve_stride: int | None = None
+    """The points of the curve are measured on one held-out row in this many."""
+
+    def to_json(self) -> dict[str, Any]:
+        """The checkpoint format calls the lanes `places`, and the batch index `window`."""
+        saved = asdict(self)
+        data = {name: value for name, value in saved.pop("data").items() if value is not None}
+        return {"places": data.pop("lanes"), "window": data.pop("batch_index"), **data, **saved}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        rest: dict[str, Any] = saved | {name: Totals(**saved[name]) for name in ("whole_run", "since_log")}
+        lanes = [LanePosition(**lane) for lane in rest.pop("places")]
+        data = DataPosition(
+            lanes, rest.pop("window"), rest.pop("epoch"), rest.pop("epochs_done"), rest.pop("kept", None)
+        )
+        return cls(data, **rest)
+
+
 class RunProgress:
-    def __init__(self, options: ScheduleOptions, state: ResumeState) -> None:
+    def __init__(
+        self,
+        options: ScheduleOptions,
+        state: ResumeState,
+        eval_interval: int | None = None,
+        save_interval: int | None = None,
+    ) -> None:
         self.options, self.now = options, state
+        # Where the evaluations end the run, the clock must not decide when they happen.
+        self.evaluating = Pace(self, eval_interval or (USUAL_INTERVAL if options.patience else None), EVALUATING_SHARE)
+        self.saving = Pace(self, save_interval, SAVING_SHARE)
         self.stepped = self.epoch_ended = False
         """What the latest batch brought about."""
         self.tenths_before = 0
@@ -32,8 +85,6 @@ class RunProgress:
         """Of training since this process started."""
         self.seconds_allowed = math.inf
         """Of training in all, as far as --end_by can be foreseen."""
-        self.last_chores: Callable[[], float] = lambda: 0.0
-        """How long the final evaluation and save will take."""
 
     @property
     def step(self) -> int:
@@ -98,8 +149,9 @@ class RunProgress:
         if self.stepped:
             self.tenths_before = self.tenths
         if self.options.end_by:
-            left = datetime.fromisoformat(self.options.end_by).timestamp() - time.time()
-            left -= self.last_chores() + self.last_update_seconds + CLOSING_SECONDS
+            left = datetime.fromisoformat(self.options.end_by).timestamp() - time.time() - CLOSING_SECONDS
+            # The run ends with an update, an evaluation, and the saving of a checkpoint and of the model.
+            left -= self.last_update_seconds + self.evaluating.last_seconds + 2 * self.saving.last_seconds
             self.seconds_allowed = self.now.seconds + gather_object([max(left, 1e-9)])[0]
         started = time.perf_counter()
         yield
@@ -116,3 +168,38 @@ class RunProgress:
     def restore(self, state: dict[str, Any]) -> None:
         self.now, self.stepped, self.epoch_ended = ResumeState.from_json(state), False, False
         self.tenths_before = self.tenths
+
+
+@dataclass
+class Pace:
+    """How often to evaluate, or to save. Where the flags leave that open: as often as the run can afford."""
+
+    progress: RunProgress
+    interval: int | None
+    """In steps, if the user has set it."""
+    share: float
+    spent_seconds: float = 0.0
+    last_seconds: float = 0.0
+
+    def is_due(self) -> bool:
+        return self.progress.due(self.interval or USUAL_INTERVAL) and self.can_afford()
+
+    def can_afford(self) -> bool:
+        """Whether there is time to do it now, and once more at the end. The first process decides for all."""
+        if self.interval is not None:
+            return True
+        enough = self.spent_seconds + 2 * self.last_seconds <= self.share * self.progress.seconds_here
+        return bool(gather_object([enough])[0])
+
+    @contextmanager
+    def timed(self, is_typical: bool = True) -> Iterator[None]:
+        """Only a typical turn says how long the next will take."""
+        started = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - started
+        self.spent_seconds += seconds
+        self.last_seconds = seconds if is_typical else self.last_seconds
+
+    def charge(self, seconds: float) -> None:
+        self.last_seconds += seconds
+        self.spent_seconds += seconds
