@@ -23,7 +23,7 @@ class Listing:
     """Whether the user named the file itself. Such a file is read or refused, and never passed over."""
 
 
-def list_files(pattern: str, splits: bool = True = is_resumed: bool = False) -> Listing:
+def list_files(pattern: str, splits: bool = True, is_resumed: bool = False) -> Listing:
     """With `splits`, validation and test files are kept apart from the rest."""
     path, listing = Path(pattern).expanduser(), Listing()
     # The literal name comes first: `y[1].jsonl` is a file before it is a pattern.
