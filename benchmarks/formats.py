@@ -19,8 +19,8 @@ import tyro
 from benchmarks.corpus import Corpus, CorpusOptions, hardware, print_table
 
 OPEN = (
-    "import sys; from mindling.train.data.rows.formats import open_as; from mindling.train.options.data import *;"
-    "open_as('pretrain', DataOptions(data_path=(sys.argv[1],)))[1].check()"
+    "import sys; from mindling.train.data.files.inputs import open_inputs, DataOptions;"
+    "open_inputs(sys.argv[1:], DataOptions())"
 )
 Texts = Iterator[str]
 

@@ -8,7 +8,7 @@ import pytest
 from runs import FORK
 from support import corpus, mindling
 
-from mindling.train.data.files.opening import Opener
+from mindling.train.data.files.inputs import open_inputs
 from mindling.train.options.data import DataOptions
 
 
@@ -85,7 +85,7 @@ def test_the_copies_of_the_first_release_go_and_nothing_else(cache, text_file):
 
 def hold_open(cache, file, pipe):
     os.environ["MINDLING_CACHE"] = str(cache)
-    source = Opener(DataOptions()).open(file)
+    (source,) = open_inputs([str(file)], DataOptions()).sources
     pipe.send(source.path)
     pipe.recv()
 
@@ -95,7 +95,7 @@ def test_a_copy_stays_while_it_is_being_read(cache, tmp_path, text_file):
     (process := FORK.Process(target=hold_open, args=(cache, theirs, there))).start()
     try:
         assert here.poll(120)
-        source, path = Opener(DataOptions()).open(ours), here.recv()
+        (source,), path = open_inputs([str(ours)], DataOptions()).sources, here.recv()
         ours.unlink()
         theirs.unlink()
         read(text_file)

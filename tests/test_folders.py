@@ -34,6 +34,10 @@ def fill(folder, files):
         ("no blank lines", textwrap.fill(PROSE * 2, 60)),
         ("书.txt", textwrap.fill(CHINESE, 35)),
         ("小说.txt", "第一章\n" + f"\u3000\u3000{CHINESE}\n" * 3 + "完"),
+        ("novel.txt", "第一章 渡口\n    船夫起了身。\n    少年没有答话。"),
+        ("indents.txt", "渡口\n    船夫起了身。\n    少年没有答话。"),
+        ("dialogue.txt", "He rose early.\n“Windy,” he said.\nThe boy was silent.\n“Will you cross?”"),
+        ("fares.py", "def fare(age):\n    return 2\nprint(fare(3))\nx = 1"),
         ("poems.txt", "A crab\nfound a boot\n\nA wren\nlost a feather\n\nThe end\nof it"),
     ],
 )
@@ -59,7 +63,7 @@ def test_a_corpus_with_a_document_on_each_line_stays_so(inspector, tmp_path, lin
 
 
 @pytest.mark.parametrize("many", [0, 60])
-def test_strays_are_named_and_do_not_refuse_the_folder(inspector, tmp_path, many):
+def test_strays_are_named(inspector, tmp_path, many):
     strays = {
         "empty.txt": "",
         "blank.md": " \n",
@@ -75,12 +79,75 @@ def test_strays_are_named_and_do_not_refuse_the_folder(inspector, tmp_path, many
         "README.md": "Read.",
     }
     fill(tmp_path, strays | documents | {".git/objects/a": "x", "lines.txt.gz": gzip.compress(b"One.")})
-    report = inspector.report(tmp_path)
+    assert "of the data's bytes would be skipped" in inspector.refusal(tmp_path)
+    report = inspector.report(tmp_path, "--max_skipped", 1)
     assert set(report["skipped_files"]) == {str(tmp_path / name) for name in [*strays, ".git"]}
     assert "--encoding gb18030" in report["skipped_files"][str(tmp_path / "old.txt")]
-    assert sorted(inspector.documents(tmp_path)) == sorted([*documents.values(), "One."])
+    assert sorted(inspector.documents(tmp_path, "--max_skipped", 1)) == sorted([*documents.values(), "One."])
     assert len(report["files"]) == len(documents) + 1
     assert "old.txt" in inspector.refusal(tmp_path, "--strict")
+
+
+@pytest.mark.parametrize(("name", "is_lost"), [("a.png", False), ("a.bin", False), ("a.xls", True), ("a.py", True)])
+def test_only_what_may_hold_text_counts_as_skipped(inspector, tmp_path, name, is_lost):
+    fill(tmp_path, {"todo.txt": "Buy stamps.", name: b"print(1)\n" * 9 if name == "a.py" else bytes(99)})
+    assert (name in inspector.run(tmp_path, code=2 * is_lost).err) == is_lost
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.md", "---\ntags:\n  - travel\n---\nAt nine.\n\n---\n\nOr ten.", "At nine.\n\n---\n\nOr ten."),
+        ("a.md", '+++\ntitle = "Ferry"\n+++\n\nAt nine.', "At nine."),
+        ("a.md", "---\nA rule, and no key.\n---", "---\nA rule, and no key.\n---"),
+        ("a.md", f"At nine.\n\n![][image1]\n\n[image1]: <data:image/png;base64,{'AEmS' * 300}>", "At nine."),
+        ("a.md", f"At ![a boat](data:image/png;base64,{'AE+/' * 30}==)nine.", "At nine."),
+        (
+            "a.srt",
+            "1\n00:00:01,000 --> 00:00:03,200\nLate.\n\n2\n0:00:04,0 --> 0:00:06,0\n<i>At</i>\n9",
+            "Late.\nAt\n9",
+        ),
+        ("a.vtt", "WEBVTT\n\nNOTE by us\n\nintro\n00:01.000 --> 00:03.000 line:0\n<v Ana>Late.", "Late."),
+        ("a.ass", "[Events]\nDialogue: 0,0:00:01.00,0:00:02.00,Main,,0,0,0,,{\\i1}船晚了,\\N等吧", "船晚了, 等吧"),
+    ],
+    ids=range(8),
+)
+def test_markup_is_not_prose(inspector, tmp_path, name, content, text):
+    assert inspector.documents(fill(tmp_path, {name: content.replace("\n", "\r\n")}) / name) == [text]
+
+
+def test_a_note_with_only_front_matter_is_no_document(inspector, tmp_path):
+    fill(tmp_path, {"day.md": "---\ntags: [daily]\nmood:\n---\n", "ferry.md": "---\ncreated: 2024\n---\nAt nine."})
+    assert inspector.documents(tmp_path) == ["At nine."]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    ["Q: {}\nA: {}\n\n", "问：{}\n答：{}\n", "Question 1: {}\n\nAnswer: {}\n\nFares\n\n", "1. **Q:** {}\n**A:** {}\n"],
+)
+def test_questions_and_answers(inspector, tmp_path, spelling):
+    pairs = [("When?", "At nine.\n\nBring a coat."), ("船票多少钱？", "两元。")]
+    text = "Ferry\n" + "".join(spelling.format(*pair) for pair in pairs).removesuffix("Fares\n\n")
+    path = fill(tmp_path, {"faq.txt": text}) / "faq.txt"
+    assert inspector.texts(path) == [f"<user>{asked}$<assistant>[[{said}$]]" for asked, said in pairs]
+    assert "Ferry" in inspector.documents(path)[0]
+
+
+@pytest.mark.parametrize(
+    ("header", "is_chat"),
+    [
+        ("03/05/24, 09:02 - Ana: ", True),
+        ("[3/5/24, 9:02:11 AM] Ana Li: ", True),
+        ("2024-05-03 9:02:11 小明(10001)\n", True),
+        ("小明 2024-05-03 09:02:11\n", True),
+        ("2024-05-03 09:02:11 INFO: ", False),
+        ("2024-05-03 09:02:11 server ", False),
+    ],
+)
+def test_a_chat_apps_text_is_refused_for_what_it_is(inspector, tmp_path, header, is_chat):
+    path = fill(tmp_path, {"a.txt": f"{header}At nine.\n" * 4}) / "a.txt"
+    assert ("a chat app's export" in inspector.run(path, code=2 * is_chat).err) == is_chat
+    assert inspector.report(path, "--text_unit", "file")["rows"] == 1
 
 
 def test_a_folder_is_refused_when_most_of_its_data_is_damaged(inspector, tmp_path):
@@ -89,9 +156,9 @@ def test_a_folder_is_refused_when_most_of_its_data_is_damaged(inspector, tmp_pat
 
 
 def test_a_stage_passes_over_the_files_of_another(inspector, tmp_path):
-    write_jsonl(fill(tmp_path, {"todo.md": "Notes."}) / "chats.jsonl", [{"prompt": "a", "response": "b"}] * 2)
+    write_jsonl(fill(tmp_path, {"todo.md": "Notes."}) / "chats.jsonl", [{"prompt": "a", "response": "b"}] * 9)
     report = inspector.report(tmp_path, "--stage", "sft")
-    assert (report["rows"], list(report["skipped_files"])) == (2, [str(tmp_path / "todo.md")])
+    assert (report["rows"], list(report["skipped_files"])) == (9, [str(tmp_path / "todo.md")])
     assert "mostly unusable" in inspector.refusal(tmp_path, "--stage", "dpo")
 
 
@@ -193,9 +260,10 @@ def test_splits_among_many_named_files_and_titles_that_are_none(inspector, tmp_p
     [
         ("train.py core_eval.py model.py", 3),
         ("ferry.md training/plan.md dev/setup.md test/checklist.md", 4),
-        ("train/a.md dev/b.md test/c.md", 1),
+        ("train/a.md dev/b.md test/c.md", 3),
+        ("train.jsonl training-day.txt test-of-wills.txt", 3),
     ],
 )
-def test_notes_and_code_are_split_only_if_all_of_them_are(inspector, tmp_path, names, trained):
-    fill(tmp_path, {name: name for name in names.split()})
+def test_notes_and_code_are_no_splits(inspector, tmp_path, names, trained):
+    fill(tmp_path, {name: json.dumps({"text": name}) if "json" in name else name for name in names.split()})
     assert inspector.report(tmp_path / "**/*")["rows"] == trained

@@ -1,7 +1,5 @@
 """What a model is measured on is never trained on."""
 
-import json
-import shutil
 from collections import Counter
 
 import pytest
@@ -118,19 +116,3 @@ def test_val_path_keeps_back_its_prompts_but_not_one_that_opens_many_chats(comma
 def test_chats_that_all_open_alike_are_held_out_one_by_one(tmp_path):
     data = write_jsonl(tmp_path / "d.jsonl", answered(["Tell me a story"] * 100))
     assert len(RunData.open(SFTOptions(data_path=(str(data),)), Chats()).held_out_records) == 2
-
-
-@pytest.mark.parametrize("version", [2, 3])
-def test_a_run_goes_on_with_the_rules_that_it_began_with(command, tmp_path, monkeypatch, version):
-    files = [
-        write_jsonl(tmp_path / f"{name}.jsonl", answered(TEXTS * 2)[::step])
-        for name, step in [("train", 1), ("test", 7)]
-    ]
-    with monkeypatch.context() as patch:
-        patch.setattr("mindling.train.run.data.NEWEST_READER", version)
-        mindling(*command(tmp_path / "whole", "sft", data_path=files, max_steps=4, save_interval=2, val_fraction=0.3))
-    shutil.copytree(tmp_path / "whole", tmp_path / "stopped", ignore=shutil.ignore_patterns("model", "step-000004"))
-    mindling("sft", "--out_dir", tmp_path / "stopped", "--resume")
-    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
-    record = json.loads((tmp_path / "stopped/model/training_record.json").read_text())
-    assert ("test.jsonl" in str(record)) == (version == 2)

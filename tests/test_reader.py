@@ -15,6 +15,7 @@ from typing import ClassVar
 from urllib.parse import unquote, urlparse
 
 import datasets
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -23,9 +24,10 @@ import zstandard
 from runs import column
 from support import corpus, mindling, write_jsonl
 
-from mindling.train.data.files.convert import MAX_ROW_BYTES
+from mindling.train.data.convert.output import MAX_ROW_BYTES
 
 TEXTS = ["你好，世界。今天很好。", "café, and\u2028a line", "123", "true", "2020-01-01", 'say "hi" \\ [{', "the end"]
+LENIENT = ("--max_skipped", 1)
 ROWS = [{"text": text} for text in TEXTS]
 
 
@@ -61,6 +63,12 @@ FORMS = {
     "really array.jsonl": json.dumps(ROWS).encode(),
     "wrapped.json": json.dumps({"about": {"tags": ["a"]}, "rows": ROWS, "more": [{}]}).encode(),
     "content.jsonl": jsonl([{"id": 1, "title": "A title", "content": text} for text in TEXTS]).encode(),
+    "nan.json": json.dumps([row | {"score": float("nan")} for row in ROWS], indent=1).encode(),
+    **{
+        f"pandas {orient}.json": pandas.DataFrame(ROWS).to_json(orient=orient, indent=indent).encode()
+        for orient, indent in [("columns", 0), ("index", 2), ("split", 0), ("table", 0)]
+    },
+    "[1].jsonl.gz": gzip.compress(CLEAN),
     "strings.json": json.dumps(TEXTS).encode(),
     "cat.jsonl": jsonl(ROWS[:3]).encode("utf-8-sig") + jsonl(ROWS[3:]).encode("utf-8-sig"),
     "utf16.jsonl": jsonl(end="\r\n").encode("utf-16"),
@@ -184,7 +192,7 @@ def test_bad_rows_cost_only_themselves(inspect, expected, tmp_path, wrap):
     good = CLEAN.splitlines()
     lines = [b"", *(line for pair in zip(good, BAD, strict=False) for line in pair), good[6], *good]
     content = wrap(b"\n".join([*lines, '{"text": "你'.encode()[:-1]]))
-    report = inspect(content)
+    report = inspect(content, *LENIENT)
     assert ids(report) == expected * 2
     assert [problem["line"] for problem in report["problems"]] == [3, 5, 7, 9, 11, 13, 22]
     assert {problem["file"] for problem in report["problems"]} == {str(tmp_path / "data.jsonl")}
@@ -193,9 +201,26 @@ def test_bad_rows_cost_only_themselves(inspect, expected, tmp_path, wrap):
 
 
 def test_a_bad_element_of_an_array_is_named_by_its_line(inspect):
-    report = inspect('\n[\n {"text": "a"},\n {\n  "text": oops\n },\n {"text": "b"}, null,\n {"text": "c"}\n]')
-    assert [problem["line"] for problem in report["problems"]] == [4, 7]
-    assert report["examples"] == 3
+    array = '\n[\n {"text": "a"},\n {\n  "text": 5\n },\n {"text": "b"}, null,\n {"text": "c"}\n]'
+    report = inspect(array, *LENIENT)
+    assert ([problem["line"] for problem in report["problems"]], report["examples"]) == ([4, 7], 3)
+    assert "broken in line 5" in inspect(array.replace("5", "oops"), code=2)
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("a.txt", "gb18030"), ("a.txt", "utf-8"), ("a.csv", "gb18030")])
+def test_one_bad_byte_is_refused_with_its_line(inspect, name, encoding):
+    lines = [f"第{n}行，船离了岸，雾便合拢过来。\r\n".encode(encoding) for n in range(3000)]
+    lines[2344] = b"\xff" + lines[2344]
+    flags = ["--encoding", encoding]
+    assert f"not {encoding.upper()} text in line 2345." in inspect(b"".join(lines), *flags, name=name, code=2)
+
+
+def test_more_than_a_twentieth_of_the_rows_or_bytes_is_not_skipped_unasked(inspect):
+    good, bad = [{"text": text} for text in corpus(38)], [{"text": 1}]
+    assert inspect(jsonl(good + bad * 2))["bad_rows"] == 2
+    assert "7% of the data's rows would be skipped" in (said := inspect(jsonl(good + bad * 3), code=2))
+    assert inspect(jsonl(good + bad * 3), *said.rpartition("pass ")[2].strip().rstrip(".").split())["bad_rows"] == 3
+    assert "of the data's bytes" in inspect(jsonl(good) + '{"text": "' + "cut off " * 99, code=2)
 
 
 def test_lines_are_counted_far_into_a_file(inspect):
@@ -204,7 +229,7 @@ def test_lines_are_counted_far_into_a_file(inspect):
 
 
 def test_the_nesting_limit(inspect):
-    report = inspect("".join(f'{{"text": "a", "x": {"[" * depth}{"]" * depth}}}\n' for depth in (1, 99, 100)))
+    report = inspect("".join(f'{{"text": "a", "x": {"[" * depth}{"]" * depth}}}\n' for depth in (1, 99, 100)), *LENIENT)
     assert [(problem["line"], "nested" in problem["reason"]) for problem in report["problems"]] == [(3, True)]
 
 
@@ -219,7 +244,7 @@ def test_a_row_over_the_limit_is_skipped_in_bounded_memory(inspect, expected, tm
     with (tmp_path / "huge.jsonl").open("wb") as file:
         file.writelines([CLEAN, b'{"text": "', *[b"a" * MAX_ROW_BYTES] * 6, b'"}\n', CLEAN])
     tracemalloc.start()
-    report = inspect([tmp_path / "huge.jsonl"])
+    report = inspect([tmp_path / "huge.jsonl"], *LENIENT)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     (tmp_path / "huge.jsonl").unlink()
@@ -310,7 +335,7 @@ def test_hub_paths_and_chinese_names_in_an_ascii_locale(tmp_path, base_model, ex
 
 def test_a_first_line_in_brackets_does_not_make_a_file_an_array(inspect):
     assert inspect("[[Paris]] is a city.\nSo is Rome.", name="a.txt")["examples"] == 2
-    assert inspect('["cut\n' + jsonl())["examples"] == 7
+    assert inspect('["cut\n' + jsonl(), *LENIENT)["examples"] == 7
 
 
 def test_reading_leaves_no_file_behind_for_each_pool(inspect, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ all ten steps. In format 2, the pretraining data has a long document, and the ki
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -73,15 +74,16 @@ def test_a_run_that_began_without_cutting_long_documents_goes_on_without(tmp_pat
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_run_that_began_with_the_first_reader_goes_on_with_it(stage):
-    """The stored runs get a folder, of which today's reader would take just the file that theirs did not."""
+def test_a_run_of_the_first_reader_is_migrated_if_its_folder_now_reads_differently(stage):
+    """The stored runs get a folder, of which today's reader takes just the file that theirs did not."""
     folder, name = Path(stage), {"pretrain": "text.jsonl", "sft": "chats.jsonl"}[stage]
     Path("data").mkdir()
     Path(name).rename("data/test.jsonl")
-    Path("data/notes.md").write_text("Not read at first.")
+    Path("data/notes.md").write_text("\n".join(f"Q: {text[:9]}\nA: {text}" for text in corpus(40)), encoding="utf-8")
+    os.utime("data/notes.md", (0, 0))
     config = folder / "config.toml"
     config.write_text(config.read_text().replace(name, "data"))
-    assert "notes.md: not read when this run began" in mindling(stage, "--out_dir", stage, "--resume").err
-    expected = json.loads(Path(f"{stage}-unbroken.json").read_text())["loss"]
-    assert [value for _, value in column(folder, "loss")] == pytest.approx(expected, abs=2e-3)
     assert "--columns was []" in mindling(stage, "--out_dir", stage, "--resume", "--columns", "label=", code=2).err
+    said = mindling(stage, "--out_dir", stage, "--resume").err
+    assert "it no longer trains on data/test.jsonl; it also trains on data/notes.md" in said
+    assert [step for step, _ in column(folder, "loss")] == list(range(1, 11))

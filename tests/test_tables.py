@@ -1,6 +1,7 @@
 """Tables as spreadsheets save them give the result of a clean one."""
 
 import csv
+import datetime
 import io
 import zipfile
 from decimal import Decimal
@@ -17,6 +18,7 @@ ROWS = [
     ["6+1?", "7"],
 ]
 EXPECTED = [f"<user>{question}$<assistant>[[{answer}$]]" for question, answer in ROWS]
+LENIENT = ("--max_skipped", 1)
 HEADER = ["question", "answer"]
 SHEETS = {
     "clean": [HEADER, *ROWS],
@@ -67,17 +69,53 @@ def test_every_sheet_is_read_or_named(inspector, tmp_path):
     path = workbook(
         tmp_path / "a.xlsx", **sheets, b=[[], ["回答", "问题"], *(row[::-1] for row in ROWS[2:]), ["Alone."]]
     )
-    report = inspector.report(path)
-    assert inspector.texts(path) == EXPECTED
+    report = inspector.report(path, *LENIENT)
+    assert inspector.texts(path, *LENIENT) == EXPECTED
     assert list(report["skipped_files"]) == [f"{path} [{title}]" for title in ("about", "hidden", "empty")]
     assert [(each["file"], each["line"]) for each in report["problems"]] == [(f"{path} [b]", 5)]
+
+
+def test_a_merged_cell_serves_all_its_rows(inspector, tmp_path):
+    rows = [["Our questions", ""], HEADER, ["When?", "At nine."], ["What time?", ""], ["Bikes?", "Yes."]]
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "a.xlsx", one=[[], *(["", *row] for row in rows)]))
+    for cells in ("B2:C2", "C4:C5"):
+        book.active.merge_cells(cells)
+    book.save(path)
+    assert [text.partition("[[")[2] for text in inspector.texts(path)] == ["At nine.$]]", "At nine.$]]", "Yes.$]]"]
+
+
+def test_a_number_is_read_as_excel_shows_it(inspector, tmp_path):
+    shown = [
+        (0.15, "0%", "15%"),
+        (0.12345, "0.00%", "12.35%"),
+        (420, "00000", "00420"),
+        (-1234.5, '"$"#,##0.00_);[Red]-"$"#,##0.00', "-$1,234.50"),
+        (2, '0.0"元"', "2.0元"),
+        (0.1 + 0.2, "General", "0.3"),
+        (datetime.time(9, 30), "h:mm", "9:30"),
+        (datetime.date(2024, 5, 3), "mm-dd-yy", "2024-05-03"),
+    ]
+    (sheet := (book := openpyxl.Workbook()).active).append(HEADER)
+    for line, (value, number_format, _) in enumerate(shown, start=2):
+        sheet.append(["How much?", value])
+        sheet.cell(line, 2).number_format = number_format
+    book.save(path := tmp_path / "a.xlsx")
+    assert [text.partition("[[")[2][:-3] for text in inspector.texts(path)] == [each[2] for each in shown]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_formulas_error_is_a_bad_row(inspector, tmp_path, name):
+    rows, path = [HEADER, ["A day?", "#N/A"], ["A week?", "#REF!"], *ROWS], tmp_path / name
+    workbook(path, one=rows) if name == "a.xlsx" else path.write_bytes(table(rows).encode())
+    assert "2 of the 6 rows" in inspector.refusal(path)
+    assert inspector.texts(path, *LENIENT) == EXPECTED
 
 
 def test_a_broken_row_costs_only_itself(inspector, tmp_path):
     lines = [table([HEADER, *ROWS[:2]]), 'Open?,"never closed\r\n', table(ROWS[2:]), "Commas?,one, two\r\n"]
     (path := tmp_path / "a.csv").write_bytes("".join(lines).encode())
-    assert inspector.texts(path) == EXPECTED
-    assert [(each["line"], each["reason"][:19]) for each in inspector.report(path)["problems"]] == [
+    assert inspector.texts(path, *LENIENT) == EXPECTED
+    assert [(each["line"], each["reason"][:19]) for each in inspector.report(path, *LENIENT)["problems"]] == [
         (5, "the row has a quote"),
         (8, "the row has more ce"),
     ]

@@ -127,9 +127,7 @@ def build_report(maker: "BatchMaker", options: Options) -> dict[str, Any]:
         ],
         "examples": found.examples,
         "target_tokens": found.target_tokens,
-        "split": found.split,
-        "truncated": found.truncated,
-        "dropped": found.dropped,
+        **{what: found.too_long[what] for what in ("split", "truncated", "dropped")},
         "pad_fraction": 1 - found.real_positions / found.grouped_positions if found.examples else 0.0,
         "fixed_pad_fraction": 1 - found.real_positions / (found.lengths.total() * maker.max_seq_len)
         if found.examples

@@ -27,14 +27,14 @@ def main(args: Sequence[str]) -> None:
 
     from mindling.tokenizer.bpe import check_vocab_size
     from mindling.train.data.files.inputs import open_inputs
+    from mindling.train.data.rows.checking import check_and_announce, reader_of
     from mindling.train.data.rows.formats import AnyText
     from mindling.train.data.rows.held_out import hashes_to_skip, hold_out
-    from mindling.train.data.rows.reader import Reader
     from mindling.train.data.rows.vocabulary import train_tokenizer
 
     check_vocab_size(options.vocab_size)
-    reader = Reader.of(open_inputs(options.data_path, options), AnyText(options.text_key), options)
-    reader.check()
+    reader = reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options)
+    check_and_announce(reader)
     held_out = [record for records in hold_out(reader, 0.02) for record in records]
     tokenizer = train_tokenizer(reader, options.vocab_size, hashes_to_skip(reader, held_out))
     with written_into(options.out_dir.absolute(), last="tokenizer.json") as aside:

@@ -17,12 +17,13 @@ from mindling.model.folder import load_model
 from mindling.plan.launching import launcher_words
 from mindling.plan.steps import Plan, Step
 from mindling.tokenizer.bpe import check_vocab_size
+from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.rows.chats import Chats
+from mindling.train.data.rows.checking import check_and_announce, reader_of
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import RowFormat
 from mindling.train.data.rows.formats import AnyText, holds_chats
 from mindling.train.data.rows.preferences import Preferences
-from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.tasks import Tasks
 from mindling.train.options import DistillOptions, GRPOOptions, PretrainOptions, TrainOptions, TuneOptions
 from mindling.train.options.settings import options_from
@@ -121,7 +122,7 @@ def _check_data(plan: Plan, step: Step, options: Any) -> None:
         if plan.out_dir.resolve().is_relative_to(Path(name).expanduser().resolve()):
             raise MindlingError(f"out_dir lies inside {name}, and would be read as data. Put it elsewhere.")
     if step.command == "tokenizer":
-        Reader.open(options.data_path, AnyText(options.text_key), options).check()
+        check_and_announce(reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
     elif step.trains:
         rows = rows_of(options)
         if options.data_path or options.val_path:

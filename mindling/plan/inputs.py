@@ -15,8 +15,8 @@ from mindling.train.checkpoint.files import newest_whole, read_state
 from mindling.train.data.files.hub import as_hub_path
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.paths import list_files
+from mindling.train.data.rows.checking import reader_of
 from mindling.train.data.rows.formats import AnyText
-from mindling.train.data.rows.reader import Reader
 from mindling.train.options.settings import options_from
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import CODE, INPUTS, code_files, data_digests, file_digests
@@ -55,7 +55,7 @@ def _present_files(step: Step) -> dict[str, Any]:
         if not has_data:
             return {}
         options = step.kind(**step.values)
-        return data_digests(Reader.of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
+        return data_digests(reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
     options = options_from(step.kind, step.values)
     if not all(file.is_file() for file in code_files(options)):
         return {}

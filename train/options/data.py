@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mindling.errors import MindlingError
-from mindling.train.options.bounds import Bounded
+from mindling.train.options.bounds import Bounded, Share
 from mindling.train.options.columns import Columns
 
 
@@ -24,6 +24,8 @@ class DataOptions(Bounded):
     """The key that holds a pretraining row's text."""
     text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
     """What counts as one document in a plain text file. auto decides file by file."""
+    max_skipped: Share = 0.05
+    """The share of the rows, or of the bytes, that may be skipped as unusable. With more, the data is refused."""
     strict: bool = False
     """Stop at a bad row, an unusable file or an unused key that holds text, instead of naming it and going on."""
 

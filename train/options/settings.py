@@ -37,7 +37,7 @@ FREE_GROUPS = (
 )
 MAY_CHANGE_ON_RESUME = {
     *(field.name for group in FREE_GROUPS for field in fields(group) if field.name != "optimizer"),
-    *("out_dir", "resume", "config", "push_to_hub", "strict"),
+    *("out_dir", "resume", "config", "push_to_hub", "strict", "max_skipped"),
     # What these lead to is compared, instead of how they are spelled.
     *("data_path", "encoding", "text_unit", "val_path", "val_fraction", "model", "tokenizer"),
     # These have had their effect.

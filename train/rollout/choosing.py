@@ -8,8 +8,7 @@ from mindling.sample import sample_rows
 from mindling.text import counted, words_of
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.files.inputs import open_inputs
-from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_sources
-from mindling.train.data.rows.reader import Reader
+from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_sources, reader_of
 from mindling.train.data.rows.tasks import Task, Tasks
 from mindling.train.options import GRPOOptions
 from mindling.train.rollout.answers import is_formula, is_number, last_number
@@ -21,7 +20,7 @@ LONGEST_SHORT_ANSWER, MOSTLY = 30, 0.9
 def sample_tasks(options: GRPOOptions) -> list[Task]:
     if not options.data_path:
         return [Tasks().parse(row) for row in sample_rows("grpo")]
-    reader = Reader.of(open_inputs(options.data_path, options), Tasks(passes_keys_on=True), options)
+    reader = reader_of(open_inputs(options.data_path, options), Tasks(passes_keys_on=True), options)
     check_sources(reader)
     return list(reader.sample(FIT_SAMPLE_BYTES))
 

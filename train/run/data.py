@@ -22,18 +22,18 @@ from mindling.train.data.batching.lanes import Stream
 from mindling.train.data.batching.mixture import Mixture
 from mindling.train.data.batching.padding import group_examples
 from mindling.train.data.batching.pools import BatchMaker
+from mindling.train.data.convert.cache import cache_folder
 from mindling.train.data.files.blocks import Blocks
-from mindling.train.data.files.cache import cache_folder
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.sources import Source
-from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES
+from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_and_announce, reader_of
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import Example, RowFormat
 from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_whole, refuse_if_all_held_out
 from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
 from mindling.train.data.rows.reader import Reader
 from mindling.train.options import TrainOptions
-from mindling.train.run.migration import changes_in_reading
+from mindling.train.run.migration import migrate
 
 FEWEST_PROBE_ROWS, MOST_PROBE_ROWS, PROBE_POSITIONS = 8, 32, 2048
 PIECE_BYTES = "size of a long document's pieces"
@@ -45,11 +45,11 @@ MOST_WORKERS, SMALLEST_DATA_FOR_WORKERS = 4, 2_000_000
 @dataclass
 class RunData:
     reader: Reader
-    held_out_records: list[Any]
-    held_out_hashes: frozenset[int]
-    """The rows that training must skip."""
-    piece_bytes: int | None = None
+    piece_bytes: int | None
     """The size of the pieces that long documents are cut into, if they are."""
+    held_out_records: list[Any] = field(default_factory=list)
+    held_out_hashes: frozenset[int] = frozenset()
+    """The rows that training must skip."""
     held_out_by_source: list[list[Any]] = field(default_factory=list)
     """The same records, by the entry of --data_path that they come from, if there are several."""
     by_prompt: bool = True
@@ -71,6 +71,8 @@ class RunData:
         `identity` is that of the run being resumed, which reads the data as it did at first.
         """
         options.check_weights()
+        if identity:  # A run that has begun is refused only for what every version has refused.
+            options = replace(options, max_skipped=max(options.max_skipped, 0.5))
         paths, read = list(options.data_path), partial(open_inputs, options=options, is_resumed=identity is not None)
         if not paths:
             paths = [str(rows_as_file(options.stage, built_in_rows() if built_in_rows else sample_rows(options.stage)))]
@@ -78,34 +80,37 @@ class RunData:
         inputs = read(paths, held_out=val_inputs.opened if val_inputs else ())
         if options.val_path or not options.val_fraction:
             inputs.leave_out_validation("--val_path is given" if options.val_path else "--val_fraction is 0")
-        reader = Reader.of(inputs, row_format, options)
-        reader = reader.over(Blocks(_as_at_first(reader.inputs.sources, identity["data"] if identity else [])))
-        reader.check()
-        data = cls(reader, [], frozenset())
+        reader = reader_of(inputs, row_format, options)
         if identity:
-            data._go_on_from(identity, options)
-        elif isinstance(row_format, Documents):
-            data.piece_bytes = piece_size(reader.blocks.total_bytes, options.max_seq_len)
+            data = cls._as_it_began(reader, identity, options)
+        else:
+            check_and_announce(reader)
+            is_text = isinstance(row_format, Documents)
+            data = cls(reader, piece_size(reader.blocks.total_bytes, options.max_seq_len) if is_text else None)
+        reader = data.reader
         for source in reader.sources:
             source.start_watching()
         if data.piece_bytes:
             data.reader = with_long_documents_cut(reader, data.piece_bytes)
         if val_inputs:
-            data._hold_out_val_path(Reader.of(val_inputs, row_format, options))
+            data._hold_out_val_path(reader_of(val_inputs, row_format, options))
         else:
             data._hold_out_a_share(options.val_fraction)
         return data
 
-    def _go_on_from(self, identity: dict[str, Any], options: TrainOptions) -> None:
-        self.piece_bytes, self.by_prompt = identity.get(PIECE_BYTES), identity.get(BY_PROMPT, False)
-        changes = changes_in_reading(identity, self.reader, options.out_dir)
-        self.is_migrating, self.order = bool(changes), identity.get(ORDER, 0) + bool(changes)
-        if changes:
-            say(
-                f"This version reads the run's data differently: {'; '.join(changes)}. The run keeps its weights, "
-                "optimizer, schedule and history, and takes a new order of data from here on. Rows that are now held "
-                "out may have been trained on."
-            )
+    @classmethod
+    def _as_it_began(cls, reader: Reader, identity: dict[str, Any], options: TrainOptions) -> Self:
+        reader = reader.over(Blocks(_as_at_first(reader.inputs.sources, identity["data"])))
+        reader.inputs.lost.clear()  # The run has done without those files from its start.
+        check_and_announce(reader)
+        migration = migrate(identity, reader, options.out_dir)
+        return cls(
+            reader,
+            identity.get(PIECE_BYTES),
+            by_prompt=identity.get(BY_PROMPT, False),
+            order=identity.get(ORDER, 0) + (migration == "new order"),
+            is_migrating=migration is not None,
+        )
 
     def _hold_out_val_path(self, val_reader: Reader) -> None:
         val_reader.inputs.name_skipped()
@@ -123,7 +128,9 @@ class RunData:
         self.held_out_records = records = [record for each in by_source for record in each]
         self.held_out_by_source = by_source if by_source[1:] else []
         if self.by_prompt:
-            self.held_out_hashes = hashes_to_skip(reader, records, self.piece_bytes if reader.inputs.validation else None)
+            self.held_out_hashes = hashes_to_skip(
+                reader, records, self.piece_bytes if reader.inputs.validation else None
+            )
         else:
             self.held_out_hashes = frozenset(map(reader.content_hash, records))
 

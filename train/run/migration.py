@@ -4,98 +4,137 @@ A checkpoint knows its data only by the fingerprints of what was read. If those 
 changed or the files have. This module tells which, and `LanePosition.carried_over` finds the place in the new order.
 """
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
 
+from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_folders
+from mindling.train.data.convert.kinds import DOCUMENT_SUFFIXES, ROW_SUFFIXES, SUBTITLE_SUFFIXES, suffix_of
+from mindling.train.data.convert.main import Converter
+from mindling.train.data.convert.output import MANY_SMALL_FILES
+from mindling.train.data.convert.prose import text_rows
+from mindling.train.data.convert.text import TextFile
 from mindling.train.data.files.inputs import some
-from mindling.train.data.files.opening import Opener
 from mindling.train.data.files.sources import Source, fingerprint_of
 from mindling.train.data.rows.checking import first_rows
-from mindling.train.data.rows.fields import leaves
-from mindling.train.data.rows.markers import turns_in, without_end_marker
 from mindling.train.data.rows.reader import Reader
 
 # Raise the number whenever the same files come to give other rows. It selects no rules: there is only one reader.
 READER_VERSION, THIS_READER = "version of the reader", 3
-# Rows with no other keys have always been read alike, even by the runs that record no version.
-PLAIN_KEYS = {"text", "system", "instruction", "prompt", "input", "output", "completion", "chosen", "rejected"}
-PLAIN_KEYS |= {"role", "content", "from", "value"}
+# Rows with no other keys, and none of these marks in their texts, have been read alike by every version.
+PLAIN_KEYS = {"text", "system", "instruction", "prompt", "input", "output", "completion", "chosen", "rejected", "id"}
+PLAIN_KEYS |= {"conversations", "messages", "role", "content", "from", "value"}
+MARKS = re.compile(r"</?think>|<tool_|<details|^\[\{")
 ROWS_CHECKED = 1000
 
 
-def changes_in_reading(identity: Mapping[str, Any], reader: Reader, run: Path | None) -> list[str]:
-    """What is now read differently. Nothing if all reads as it did, or if the user has changed the data."""
+def migrate(identity: Mapping[str, Any], reader: Reader, run: Path | None) -> Literal["same order", "new order"] | None:
+    """Say what is now read differently. None if nothing is, or if the user has changed the data."""
     version, saved = identity.get(READER_VERSION, 1), identity["data"]
     if version == THIS_READER or run is None:
-        return []
-    now = {source: source.fingerprint() for source in reader.files}
-    if list(now.values()) == saved:
-        return _changes_in_rows(reader) if version == 1 else []
-
-    # Each file that was read then has to be still there, with the same content.
-    opener, missing = Opener(reader.options), set(saved) - set(now.values())
-    new = [name for source, mark in now.items() if mark not in saved for name, _ in source.parts]
-    unread = [*_names(reader.inputs.validation), *reader.inputs.skipped]
-    marks = {name: _fingerprints(name, opener) & missing for name in (*new, *unread)}
-    found = [name for name in marks if marks[name]]
-    missing = missing.difference(*marks.values())
-
-    # A file that was not read then has to have lain in the folder already, and be of a kind that may have been passed.
-    saved_at = checkpoint_folders(run)[-1].stat().st_mtime
-    passed = {name for each in now if not each.was_named for name, kind in each.parts if not kind.startswith("jsonl")}
-    # Parquet was once converted with its nulls, and that fingerprint cannot be made again.
-    parquet = {name for each in now for name, kind in each.parts if kind.startswith("Parquet") and version == 1}
-    added = [name for name in new if name not in found]
-    if len(missing) > len(parquet.intersection(added)) or not all(
-        name in passed | parquet and _file_of(name).stat().st_mtime <= saved_at for name in added
-    ):
-        return []
-    changes = {
-        "no longer trains on {}": [name for name in found if name in unread],
-        "makes other rows of {}": [name for name in new if name in found or (missing and name in parquet)],
-        "also trains on {}": [name for name in added if not (missing and name in parquet)],
-    }
-    return [f"it {change.format(some(names))}" for change, names in changes.items() if names]
-
-
-def _names(sources: list[Source]) -> list[str]:
-    return [name for source in sources for name, _ in source.parts]
-
-
-def _file_of(name: str) -> Path:
-    """A workbook's sheet is named `book.xlsx [title]`."""
-    return Path(name if Path(name).exists() else name.rpartition(" [")[0])
-
-
-def _fingerprints(name: str, opener: Opener) -> set[str]:
-    """Those that a file may have had: as it is, unpacked and decoded, or converted."""
-    found, file = set[str](), _file_of(name)
-    with suppress(MindlingError, OSError):
-        if file.is_file():
-            found.add(fingerprint_of(file))
-            found.add(opener.open(file, was_named=False).fingerprint())
-            found.add(opener.open(file).fingerprint())
-            found.add(fingerprint_of(opener.unwrapped(file)[0]))
-    return found
-
-
-def _changes_in_rows(reader: Reader) -> list[str]:
-    """Since the runs that record no version, more keys have a role, templates are parsed, and sources are mixed."""
-
-    def is_plain(key: str, value: Any) -> bool:
-        has_markers = isinstance(value, str) and (
-            turns_in(value) or "<|endoftext|>" in value or (key != "text" and without_end_marker(value) != value)
-        )
-        return key.rpartition(".")[2] in PLAIN_KEYS and not has_markers
-
+        return None
+    kept = "The run keeps its weights, optimizer, schedule and history"
+    leak = "Rows that are now held out may have been trained on."
+    if [source.fingerprint() for source in reader.files] != saved:
+        if not (changes := changes_in_files(identity, reader, run)):
+            return None
+        say(f"This version reads the run's data differently: {changes}. {kept}, and takes a new order of data. {leak}")
+        return "new order"
     names = [
-        source.name
-        for index, source in enumerate(reader.files)
-        if not all(is_plain(*leaf) for row in first_rows(reader, index, ROWS_CHECKED) for leaf in leaves("", row))
+        each.name for index, each in enumerate(reader.files) if not _is_plain(first_rows(reader, index, ROWS_CHECKED))
     ]
-    changes = [f"it may make more of the keys and markers in {some(names)}"] if names else []
-    return changes + (["it mixes the entries of --data_path evenly"] if reader.inputs.entries[1:] else [])
+    if not names or identity["stage"] == "pretrain":
+        return None
+    # The same lines lie in the same places, so the position holds, and rows that read as before give the same run.
+    say(f"This version may make more of the keys, thoughts and tool calls in {some(names)}. {kept}. {leak}")
+    return "same order"
+
+
+def changes_in_files(identity: Mapping[str, Any], reader: Reader, run: Path) -> str | None:
+    """What the rules have changed since an earlier version, provided that the user's files are as they were."""
+    now = {source: source.fingerprint() for source in reader.files}
+    missing = set(identity["data"]) - set(now.values())
+    new = [source for source, fingerprint in now.items() if fingerprint not in identity["data"]]
+    unread = [*(name for source in reader.inputs.validation for name in source.files), *reader.inputs.skipped]
+
+    # 1. Most files are known by their content, in one of the forms in which they were once read.
+    found, converter = list[str](), Converter(reader.options)
+    for name in (*(source.name for source in new), *unread):
+        if matched := missing and missing.intersection(_earlier_fingerprints(Path(name), converter)):
+            found.append(name)
+            missing -= matched
+
+    # 2. Other conversions cannot be made again as they were. Those files must be older than the checkpoint.
+    others = [source for source in new if source.name not in found and not _is_a_new_kind(source)]
+    rewritten = [source for source in others if _converter_has_changed(source)] if missing else []
+    if len(missing) > len(rewritten):
+        return None
+    saved_at = checkpoint_folders(run)[-1].stat().st_mtime
+    for source in others:
+        may_have_been_passed = not source.was_named and not source.format.startswith("jsonl")
+        if not (source in rewritten or may_have_been_passed):
+            return None
+        if any(Path(name).stat().st_mtime > saved_at for name in source.files):
+            return None
+
+    changed = {*found, *(source.name for source in rewritten)}
+    changes = {
+        "no longer trains on": [name for name in unread if name in changed],
+        "makes other rows of": [source.name for source in new if source.name in changed],
+        "also trains on": [source.name for source in new if source.name not in changed],
+    }
+    return "; ".join(f"it {change} {some(names)}" for change, names in changes.items() if names)
+
+
+def _is_a_new_kind(source: Source) -> bool:
+    """One that was left out of a folder."""
+    return not source.was_named and suffix_of(source.name) in DOCUMENT_SUFFIXES | SUBTITLE_SUFFIXES
+
+
+def _converter_has_changed(source: Source) -> bool:
+    has_new_rule = any(remark.endswith(("left out", "as empty")) for remark in source.notes.remarks)
+    return has_new_rule or source.format.startswith(("JSON", "xlsx", "Parquet", MANY_SMALL_FILES))
+
+
+def _earlier_fingerprints(path: Path, converter: Converter) -> Iterator[str]:
+    """A file may have been read as it is, unpacked, decoded, converted, as one document, or as an array's elements."""
+    with suppress(MindlingError, OSError, ValueError):
+        yield fingerprint_of(path)
+        yield fingerprint_of(unpacked := converter.unpacked(path)[0])
+        with suppress(MindlingError):
+            yield fingerprint_of(converter.convert(path, in_folder=True).path)
+        yield fingerprint_of(decoded := TextFile.of(unpacked, str(path), converter.options.encoding).as_utf8())
+        with decoded.open(encoding="utf-8", newline="\n") as file:
+            if suffix_of(path) in ROW_SUFFIXES:
+                yield _fingerprint_of_rows(_elements(file.read()))
+            else:
+                yield _fingerprint_of_rows(row for row, _ in text_rows(file, "file", converter.options.text_key))
+
+
+def _elements(array: str) -> Iterator[bytes]:
+    """Each as it is spelled, on one line."""
+    decoder, between, position = json.JSONDecoder(strict=False), re.compile(r"[\s,]*"), array.index("[") + 1
+    while (gap := between.match(array, position)) and not array.startswith("]", gap.end()):
+        _, position = decoder.raw_decode(array, gap.end())
+        yield re.sub(r"\r?\n", " ", array[gap.end() : position]).encode()
+
+
+def _fingerprint_of_rows(rows: Iterable[bytes]) -> str:
+    with TemporaryDirectory() as folder:
+        with (path := Path(folder, "rows")).open("wb") as file:
+            file.writelines(row + b"\n" for row in rows)
+        return fingerprint_of(path)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value.keys() <= PLAIN_KEYS and _is_plain(list(value.values()))
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not (isinstance(value, str) and (MARKS.search(value) or value in ("function_call", "tool_call", "tool")))

@@ -1,8 +1,8 @@
 """The stream of micro-batches in one epoch.
 
-The shuffled blocks are dealt to *lanes*, one for each micro-batch of an update. A lane works through its blocks a
-pool at a time, and an update takes one micro-batch from every lane. Process r of N owns lanes r, r + N, and so on.
-So the updates depend on the number of lanes but not on the number of processes, no process tokenizes another's
+The shuffled blocks are dealt into shards, the *lanes*, one for each micro-batch of an update. A lane works through its
+blocks a pool at a time, and an update takes one micro-batch from every lane. Process r of N owns lanes r, r + N, and so
+on. So the updates depend on the number of lanes but not on the number of processes, no process tokenizes another's
 share, and two integers say where a lane stands.
 """
 
@@ -78,13 +78,13 @@ class Lane:
 
     def _count_left_out(self) -> None:
         if self.stream.epoch == 0:
-            self.stream.maker.reader.report(self.pool.problems)
-            self.stream.maker.reader.report_unused(self.pool.unused, self.pool.left_out, every_process=True)
+            self.stream.maker.reader.report(self.pool.rows.problems)
+            self.stream.maker.reader.report_unused(self.pool.rows.unused, self.pool.rows.left_out, every_process=True)
             self.position = replace(
                 self.position,
-                bad_rows=self.position.bad_rows + len(self.pool.problems),
-                dropped=self.position.dropped + self.pool.dropped,
-                truncated=self.position.truncated + self.pool.truncated,
+                bad_rows=self.position.bad_rows + len(self.pool.rows.problems),
+                dropped=self.position.dropped + self.pool.too_long["dropped"],
+                truncated=self.position.truncated + self.pool.too_long["truncated"],
             )
 
 

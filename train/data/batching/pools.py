@@ -1,8 +1,9 @@
-"""A pool: some blocks of the data, read, tokenized and grouped by length into micro-batches."""
+"""A pool is the shuffle buffer: some blocks of the data, parsed, tokenized and grouped by length into micro-batches."""
 
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,10 +11,8 @@ import numpy as np
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.padding import PaddedExamples, group_examples
 from mindling.train.data.files.blocks import BlockIds, seeded
-from mindling.train.data.rows.examples import Encoded, Example
-from mindling.train.data.rows.reader import Reader
-from mindling.train.data.rows.records import Problem
-from mindling.train.data.rows.unused import UnusedKeys
+from mindling.train.data.rows.examples import Example
+from mindling.train.data.rows.reader import Reader, Rows
 
 if TYPE_CHECKING:
     from mindling.train.data.batching.batches import Batch
@@ -24,19 +23,12 @@ SMALLEST_POOL, LARGEST_POOL = 128 << 10, 4 << 20
 CHOICES = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pool:
-    batches: list["Batch"]
-    problems: list[Problem]
-    dropped: int
-    truncated: int
-    split: int = 0
-    good_rows: int = 0
-    size_bytes: int = 0
-    unused: UnusedKeys = field(default_factory=UnusedKeys)
-    left_out: Counter[str] = field(default_factory=Counter)
-    hashes: list[int] = field(default_factory=list)
-    """Of each good row's content."""
+    rows: Rows
+    batches: list["Batch"] = field(default_factory=list)
+    too_long: Counter[str] = field(default_factory=Counter)
+    """How many rows were `split`, `truncated` and `dropped`."""
 
 
 # The groups, and their pool, which has no tensors yet.
@@ -60,36 +52,25 @@ class BatchMaker:
         return self.to_tensors(self.tokenize(ids, *seed, spellings=spellings))
 
     def tokenize(self, ids: BlockIds, *seed: int, spellings: Counter[str] | None = None) -> Tokenized:
-        """Nearly all the work, and none of it needs torch. This is what a worker process runs."""
-        rows = self.reader.read(ids, spellings)
-        hashes = [self.reader.content_hash(record) for record in rows.records]
-        count = len(self.reader.inputs.entries)
-        records: list[list[Any]] = [[] for _ in range(count)]
-        for record, entry in zip(rows.records, rows.entries, strict=True):
-            if not self.reader.is_held_out(record, self.held_out):
-                records[entry].append(record)
-        encoded = [self.reader.format.encode(each, self.tokenizer, self.max_seq_len) for each in records]
-        examples = [example for each in encoded for example in each.examples]
-        groups = group_examples(examples, self.batch_size, self.max_seq_len)
+        """Nearly all the work, and none of it needs torch. This is what a worker process runs.
+
+        In training, `seed` is the run's seed, the epoch, the lane and the pool's number.
+        """
+        pool = Pool(Rows(spellings=spellings))
+        stream = (
+            self.reader.stream(ids, pool.rows)
+            .filter(self._are_trained, batched=True, input_columns="record")
+            .map(partial(self._encode, pool), batched=True, batch_size=None, remove_columns="record")
+        )
+        items = list(stream)
+        groups = group_examples([item["example"] for item in items], self.batch_size, self.max_seq_len)
         groups = [groups[index] for index in seeded(*seed).permutation(len(groups))]
         padded = [PaddedExamples.of(group, self.max_seq_len) for group in groups]
-        if count > 1:
-            padded = evenly_mixed(_with_sources(padded, groups, encoded))
-        dropped, truncated, split = (
-            sum(getattr(each, n) for each in encoded) for n in ("dropped", "truncated", "split")
-        )
-        return padded, Pool(
-            [],
-            rows.problems,
-            dropped,
-            truncated,
-            split,
-            len(hashes),
-            rows.size_bytes,
-            rows.unused,
-            rows.left_out,
-            hashes,
-        )
+        if (entries := len(self.reader.inputs.entries)) > 1:
+            entry_of = {id(item["example"]): item["entry"] for item in items}
+            pairs = zip(padded, groups, strict=True)
+            padded = evenly_mixed([_with_sources(batch, group, entry_of, entries) for batch, group in pairs])
+        return padded, pool
 
     def to_tensors(self, tokenized: Tokenized) -> Pool:
         from mindling.train.data.batching.batches import Batch
@@ -97,17 +78,25 @@ class BatchMaker:
         groups, pool = tokenized
         return replace(pool, batches=[Batch.of(group, self.max_seq_len, self.pin_memory) for group in groups])
 
+    def _are_trained(self, records: list[Any]) -> list[bool]:
+        return [not self.reader.is_held_out(record, self.held_out) for record in records]
 
-def _with_sources(
-    padded: list[PaddedExamples], groups: list[list[Example]], encoded: list[Encoded]
-) -> list[PaddedExamples]:
-    entry_of = {id(example): entry for entry, each in enumerate(encoded) for example in each.examples}
-    counted = []
-    for batch, group in zip(padded, groups, strict=True):
-        targets = batch.trained.sum(axis=1).reshape(len(group), -1).sum(axis=1)
-        sums = np.bincount([entry_of[id(example)] for example in group], targets, len(encoded))
-        counted.append(replace(batch, tokens_by_source=tuple(map(int, sums))))
-    return counted
+    def _encode(self, pool: Pool, items: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        """A whole pool's records become examples here, one entry of --data_path after another."""
+        examples, entries = list[Example](), list[int]()
+        for entry in sorted(set(items["entry"])):
+            records = [record for record, its in zip(items["record"], items["entry"], strict=True) if its == entry]
+            encoded = self.reader.format.encode(records, self.tokenizer, self.max_seq_len)
+            pool.too_long.update(split=encoded.split, truncated=encoded.truncated, dropped=encoded.dropped)
+            examples += encoded.examples
+            entries += [entry] * len(encoded.examples)
+        return {"example": examples, "entry": entries}
+
+
+def _with_sources(batch: PaddedExamples, group: list[Example], entry_of: dict[int, int], count: int) -> PaddedExamples:
+    targets = batch.trained.sum(axis=1).reshape(len(group), -1).sum(axis=1)
+    sums = np.bincount([entry_of[id(example)] for example in group], targets, count)
+    return replace(batch, tokens_by_source=tuple(map(int, sums)))
 
 
 def evenly_mixed(shuffled: list[PaddedExamples]) -> list[PaddedExamples]:

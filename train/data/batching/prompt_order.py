@@ -6,7 +6,7 @@ from typing import Any
 from mindling.train.data.batching.lanes import Stream
 from mindling.train.data.batching.source import DataPosition
 from mindling.train.data.files.blocks import BlockIds, seeded
-from mindling.train.data.rows.records import Rows
+from mindling.train.data.rows.reader import Rows
 
 
 class PromptOrder:

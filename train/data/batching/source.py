@@ -142,7 +142,7 @@ class FileSource:
             [lane.pool if n == lane.position.pool else maker.pool(ids, 0) for n, ids in enumerate(lane.plan[:count])]
             for lane in lanes
         ]
-        sizes = gather_object([(len(pool.batches), pool.size_bytes) for pools in known for pool in pools])
+        sizes = gather_object([(len(pool.batches), pool.rows.size_bytes) for pools in known for pool in pools])
         batches_per_byte = sum(batches for batches, _ in sizes) / max(1, sum(size for _, size in sizes))
         lengths = [
             sum(len(pool.batches) for pool in pools) + batches_per_byte * block_bytes * sum(map(len, lane.plan[count:]))

@@ -10,7 +10,7 @@ import numpy as np
 from mindling.console import Progress
 from mindling.train.data.batching.pools import BatchMaker
 from mindling.train.data.rows.examples import Example
-from mindling.train.data.rows.records import Problem
+from mindling.train.data.rows.reader import Problem
 from mindling.train.data.rows.unused import UnusedKeys
 
 PROBLEMS_LISTED = 10_000
@@ -26,9 +26,7 @@ class Survey:
     """Ids in each sequence."""
     examples: int = 0
     target_tokens: int = 0
-    split: int = 0
-    truncated: int = 0
-    dropped: int = 0
+    too_long: Counter[str] = field(default_factory=Counter)
     real_positions: int = 0
     grouped_positions: int = 0
     unused: UnusedKeys = field(default_factory=UnusedKeys)
@@ -49,15 +47,13 @@ def survey(maker: BatchMaker, sample_bytes: int | None = None) -> Survey:
     with Progress("Reading", len(parts)) as progress:
         for part in parts:
             pool = maker.pool(part, 0, spellings=found.spellings)
-            found.good_rows += pool.good_rows
-            found.bad_rows += len(pool.problems)
-            found.problems = sorted(found.problems + pool.problems)[:PROBLEMS_LISTED]
-            hashes.extend(pool.hashes)
-            found.unused.add(pool.unused)
-            found.left_out += pool.left_out
-            found.split += pool.split
-            found.truncated += pool.truncated
-            found.dropped += pool.dropped
+            found.good_rows += pool.rows.good
+            found.bad_rows += len(pool.rows.problems)
+            found.problems = sorted(found.problems + pool.rows.problems)[:PROBLEMS_LISTED]
+            hashes.extend(pool.rows.hashes)
+            found.unused.add(pool.rows.unused)
+            found.left_out += pool.rows.left_out
+            found.too_long += pool.too_long
             for batch in pool.batches:
                 found.examples += len(batch.examples)
                 found.lengths.update(len(tokens.ids) for example in batch.examples for tokens in example)

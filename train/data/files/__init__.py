@@ -1,1 +1,1 @@
-"""From what the user typed to lines of UTF-8 that can be read in any order."""
+"""From what the user typed to files of plain rows, whose lines can be read in any order."""

@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import datasets
 import numpy as np
 from numpy.typing import NDArray
 
-from mindling.train.data.files.convert import CHUNK_BYTES, MAX_ROW_BYTES
+from mindling.train.data.convert.output import CHUNK_BYTES, MAX_ROW_BYTES
 from mindling.train.data.files.sources import Source
 
 # Small files get small blocks, so that they mix as well as large ones do.
 TARGET_BLOCK_COUNT = 16_384
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 16_384
-BYTES_AT_ONCE = 1 << 17
+BYTES_AT_ONCE = 1 << 18
 
 BlockIds = NDArray[np.int64]
 
@@ -66,39 +66,37 @@ class Blocks:
         """Equal parts of at most about `part_bytes`."""
         return np.array_split(ids, max(1, min(len(ids), -(-len(ids) * self.block_bytes // part_bytes))))
 
-    def stream(self, ids: BlockIds) -> Iterator[Line]:
-        """The lines of these blocks, as a `datasets` stream.
+    def stream(self, ids: BlockIds) -> datasets.IterableDataset:
+        """The first stage of the `datasets` pipeline: each item has a `line` of these blocks.
 
-        It carries raw lines, because the JSON loader of `datasets` fails a whole chunk for one bad line,
+        The lines are raw, because the JSON loader of `datasets` fails a whole chunk for one bad line,
         and rewrites text that looks like a number or a date.
         """
 
-        def read(part: dict[str, int]) -> dict[str, Any]:
-            return {"lines": tuple(_lines(self, ids[part["first"] : part["first"] + blocks_at_once]))}
+        def read(starts: list[int]) -> dict[str, list[Line]]:
+            return {"line": list(self.lines(ids[starts[0] : starts[0] + blocks_at_once]))}
 
-        # Several blocks at a time, since each item of a stream has its cost.
+        # Not `from_generator`, which leaves a file behind for each stream.
         blocks_at_once = -(-BYTES_AT_ONCE // self.block_bytes)
-        parts = datasets.Dataset.from_dict({"first": range(0, len(ids), blocks_at_once)})
-        for part in parts.to_iterable_dataset().map(read) if len(ids) else ():
-            yield from part["lines"]
+        starts = datasets.Dataset.from_dict({"start": range(0, len(ids) or 1, blocks_at_once)}).to_iterable_dataset()
+        return starts.map(read, batched=True, batch_size=1, input_columns="start", remove_columns="start")
+
+    def lines(self, ids: BlockIds) -> Iterator[Line]:
+        owners = np.searchsorted(self.first_ids, ids, side="right") - 1
+        starts = (ids - self.first_ids[owners]) * self.block_bytes
+        for index, ranges in groupby(zip(owners.tolist(), starts.tolist(), strict=True), key=itemgetter(0)):
+            source = self.sources[index]
+            with source.path.open("rb") as file:
+                for _, start in ranges:
+                    for offset, content in _lines_of_block(file, start, min(start + self.block_bytes, source.size)):
+                        if offset not in source.cut_lines:
+                            yield Line(index, offset, content and content[: source.size - offset])
+            source.refuse_changes()  # Afterwards, so that it covers what was just read.
 
 
 def seeded(*seed: int) -> np.random.RandomState:
     """NumPy promises that this generator, unlike its newer one, gives the same order in every version."""
     return np.random.RandomState([part % 2**32 for part in seed])
-
-
-def _lines(blocks: Blocks, ids: BlockIds) -> Iterator[Line]:
-    owners = np.searchsorted(blocks.first_ids, ids, side="right") - 1
-    starts = (ids - blocks.first_ids[owners]) * blocks.block_bytes
-    for index, ranges in groupby(zip(owners.tolist(), starts.tolist(), strict=True), key=itemgetter(0)):
-        source = blocks.sources[index]
-        with source.path.open("rb") as file:
-            for _, start in ranges:
-                for offset, content in _lines_of_block(file, start, min(start + blocks.block_bytes, source.size)):
-                    if offset not in source.cut_lines:
-                        yield Line(index, offset, content and content[: source.size - offset])
-        source.refuse_changes()  # Afterwards, so that it covers what was just read.
 
 
 def _lines_of_block(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, bytes | None]]:

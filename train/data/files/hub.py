@@ -3,21 +3,24 @@
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+import huggingface_hub
 import xxhash
 from filelock import FileLock
+from fsspec.utils import glob_translate
 
 from mindling import hubs
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import read_json, write_json, written_aside
 from mindling.text import counted
-from mindling.train.data.files.cache import cache_folder
-from mindling.train.data.files.selection import MARKUP_SUFFIXES, ROW_SUFFIXES, suffix_of
+from mindling.train.data.convert.cache import cache_folder
+from mindling.train.data.convert.kinds import DATA_SUFFIXES, suffix_of
 
 LARGE_DOWNLOAD_BYTES = 10**9
 ADDRESS = re.compile(rf"(hf|ms)://(?:(dataset|model|space)s/)?({hubs.HUB_ID})(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
@@ -27,7 +30,7 @@ def as_hub_path(pattern: str) -> str | None:
     """`data/typo.jsonl` looks like a data set's id too, but a mistyped path should not reach the network."""
     if pattern.startswith(("hf://", hubs.MODELSCOPE)):
         return pattern
-    is_file_name = suffix_of(pattern) in ROW_SUFFIXES | MARKUP_SUFFIXES | {".txt"}
+    is_file_name = suffix_of(pattern) in DATA_SUFFIXES - {""}
     if re.fullmatch(hubs.HUB_ID, pattern) and not (is_file_name or Path(pattern).parent.is_dir()):
         return f"hf://datasets/{pattern}"
     return None
@@ -54,7 +57,7 @@ class HubFiles:
         self.is_glob &= not self.is_one_file
         top = "" if self.is_glob or self.is_one_file else self.path
         wanted = re.compile(
-            _as_regex(self.path) if self.is_glob else re.escape(self.path) + ("(/.*)?" if self.path else ".*")
+            glob_translate(self.path) if self.is_glob else re.escape(self.path) + ("(/.*)?" if self.path else ".*")
         )
         self.files: dict[PurePath, tuple[str, int]] = {
             PurePosixPath(name).relative_to(top): (name, sizes[name])
@@ -77,7 +80,7 @@ class HubFiles:
         if (size := sum(self.files[name][1] for name in names)) > LARGE_DOWNLOAD_BYTES and len(names) > 1:
             say(f"{self.pattern} is {size / 1e9:.1f} GB. For a part of it, name one of its folders, or a glob.")
         with self._explained():
-            return [self.repository.download(self.files[name][0]) for name in names]
+            return self.repository.download([self.files[name][0] for name in names]) if names else []
 
     @property
     def _offline_cure(self) -> str:
@@ -85,7 +88,7 @@ class HubFiles:
 
     def _list(self, is_resumed: bool) -> dict[str, int]:
         try:
-            sizes = self.repository.sizes(self.path)
+            sizes = self.repository.sizes()
         except MindlingError:
             raise
         except Exception as error:
@@ -100,9 +103,8 @@ class HubFiles:
                     f"{self.pattern} cannot be reached, and its files may not all be in the cache. {self._offline_cure}"
                 ) from error
             return dict(read_json(self.listing_file))
-        if sizes != {self.path: 0}:  # A file that is cached is not looked up.
-            with FileLock(self.listing_file.with_suffix(".lock")), written_aside(self.listing_file) as aside:
-                write_json(aside, sizes)
+        with FileLock(self.listing_file.with_suffix(".lock")), written_aside(self.listing_file) as aside:
+            write_json(aside, sizes)
         return sizes
 
     @contextmanager
@@ -123,28 +125,20 @@ class HubFiles:
 
 class _Hub:
     def __init__(self, repo_id: str, kind: str | None, revision: str | None) -> None:
-        self.repo_id, self.kind, self.revision = repo_id, kind or "model", revision or "main"
+        self.repo: dict[str, Any] = {"repo_id": repo_id, "repo_type": kind or "model", "revision": revision}
 
-    def sizes(self, path: str) -> dict[str, int]:
-        from huggingface_hub import HfApi
-
-        if path and (cache := self.cached()) and (cache / path).is_file():
-            return {path: 0}  # Downloading it looks for a newer one, and does without if there is no network.
-        found = HfApi().list_repo_tree(self.repo_id, recursive=True, repo_type=self.kind, revision=self.revision)
+    def sizes(self) -> dict[str, int]:
+        found = huggingface_hub.HfApi().list_repo_tree(**self.repo, recursive=True)
         return {each.path: each.size for each in found if hasattr(each, "size")}
 
-    def download(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(self.repo_id, name, repo_type=self.kind, revision=self.revision))
+    def download(self, names: list[str]) -> list[Path]:
+        folder = huggingface_hub.snapshot_download(**self.repo, allow_patterns=list(map(glob.escape, names)))
+        return [Path(folder, name) for name in names]
 
     def cached(self) -> Path | None:
-        from huggingface_hub import constants
-
-        folder = Path(constants.HF_HUB_CACHE, "--".join([f"{self.kind}s", *self.repo_id.split("/")]))
-        branch = folder / "refs" / self.revision
-        snapshot = folder / "snapshots" / (branch.read_text().strip() if branch.is_file() else self.revision)
-        return snapshot if snapshot.is_dir() else None
+        with suppress(FileNotFoundError):
+            return Path(huggingface_hub.snapshot_download(**self.repo, allow_patterns=[], local_files_only=True))
+        return None
 
 
 class _ModelScope:
@@ -152,23 +146,15 @@ class _ModelScope:
         self.api, self.repo, self.revision = hubs.modelscope(), (repo_id, kind or "dataset"), revision
         self.listed: dict[str, Any] = {}
 
-    def sizes(self, path: str) -> dict[str, int]:
+    def sizes(self) -> dict[str, int]:
         found = self.api.list_repo_files(*self.repo, revision=self.revision)
         self.listed = {each.path: each for each in found if each.type != "tree"}
         return {name: each.size for name, each in self.listed.items()}
 
-    def download(self, name: str) -> Path:
-        checks = {"expected_sha256": self.listed[name].sha256, "file_size": self.listed[name].size}
-        return Path(self.api.download_file(*self.repo, name, revision=self.revision, **checks))
+    def download(self, names: list[str]) -> list[Path]:
+        fetch = partial(self.api.download_file, *self.repo, revision=self.revision)
+        files = (self.listed[name] for name in names)
+        return [Path(fetch(file.path, expected_sha256=file.sha256, file_size=file.size)) for file in files]
 
     def cached(self) -> Path | None:
         return hubs.cached_from_modelscope(*self.repo, self.revision)
-
-
-def _as_regex(pattern: str) -> str:
-    meanings = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    parts = re.split(r"(\*\*/?|[*?]|\[[^]]+\])", pattern)
-    return "".join(
-        meanings.get(part, part.replace("[!", "[^")) if index % 2 else re.escape(part)
-        for index, part in enumerate(parts)
-    )

@@ -1,6 +1,7 @@
 """All of `--data_path`, opened: every file is either a source or left out for a reason."""
 
 import math
+import mimetypes
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -9,13 +10,29 @@ from pathlib import Path
 
 from mindling.console import say, warn
 from mindling.errors import MindlingError
-from mindling.train.data.files.opening import Opener, reason_in
-from mindling.train.data.files.paths import TEST_SPLIT, Listing, list_files
-from mindling.train.data.files.selection import ROW_SUFFIXES, TEXT_SUFFIXES, splits_of, suffix_of
+from mindling.train.data.convert import cache
+from mindling.train.data.convert.kinds import ROW_SUFFIXES, TEXT_SUFFIXES, suffix_of
+from mindling.train.data.convert.main import Converted, Converter, reason_in
+from mindling.train.data.convert.text import read_head
+from mindling.train.data.files.paths import TEST_SPLIT, UNUSUAL, Listing, list_files, splits_of
 from mindling.train.data.files.sources import Source
 from mindling.train.options.data import DataOptions
 
 MANY_FILES, SMALL_FILE_BYTES = 50, 1 << 20
+UNREAD_SUFFIXES = {
+    ".xls",
+    ".xlsm",
+    ".ods",
+    ".ppt",
+    ".wps",
+    ".et",
+    ".pages",
+    ".numbers",
+    ".mobi",
+    ".azw3",
+    ".caj",
+    ".djvu",
+}
 GROUPS_SHOWN, NAMES_SHOWN = 8, 3
 
 
@@ -26,6 +43,8 @@ class Inputs:
     sources: list[Source] = field(default_factory=list)
     validation: list[Source] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    lost: set[str] = field(default_factory=set)
+    """The skipped files that may well have been meant as data, unlike a licence or a picture."""
     opened: set[str] = field(default_factory=set)
     """The real path of every file that was taken."""
     is_val_path: bool = False
@@ -34,6 +53,19 @@ class Inputs:
     def leave_out_validation(self, why: str) -> None:
         self.skipped |= {source.name: f"a validation split, but {why}" for source in self.validation}
         self.validation = []
+
+    def refuse_lost_files(self, limit: float) -> None:
+        """A stray file does not refuse its folder. But a run should not start on a part of the data, unawares."""
+        if not (lost := {name: Path(name).stat().st_size for name in sorted(self.lost)}):
+            return
+        total = sum(Path(name).stat().st_size for name in self.opened | set(map(os.path.realpath, lost)))
+        if (share := sum(lost.values()) / total) > limit:
+            largest_first = [(name, self.skipped[name]) for name in sorted(lost, key=lambda name: -lost[name])]
+            reasons = "\n".join(_grouped("Left out", largest_first))
+            raise MindlingError(
+                f"{share:.0%} of the data's bytes would be skipped:\n{reasons}\nMend or move those files, or name only "
+                f"the others. {how_to_allow(share, limit)}"
+            )
 
     def name_skipped(self) -> None:
         for line in _grouped("Left out", list(self.skipped.items())):
@@ -60,7 +92,8 @@ def open_inputs(
     """`held_out` are the real paths of `--val_path`, which a folder or a glob easily takes in too."""
     if not patterns:
         raise MindlingError("No data was given. Pass a file, a folder or a glob to --data_path.")
-    inputs, opener = Inputs(), Opener(options, most_bytes)
+    cache.evict()
+    inputs, converter = Inputs(), Converter(options, most_bytes)
     has_weights = bool(getattr(options, "data_weights", ()))
     # The shell spells out a glob that is not in quotes. Weights show that each entry is meant.
     if has_weights:
@@ -70,10 +103,7 @@ def open_inputs(
     else:
         groups = _joined_by_splits(patterns) if splits else [[pattern] for pattern in patterns]
     inputs.entries = [f"{each[0]} and {len(each) - 1:,} more" if each[1:] else each[0] for each in groups]
-    listings = [
-        _as_one(each, splits) if each[1:] else list_files(each[0], splits, is_resumed)
-        for each in groups
-    ]
+    listings = [_as_one(each, splits) if each[1:] else list_files(each[0], splits, is_resumed) for each in groups]
     for entry, listing in zip(inputs.entries, listings, strict=True):
         _refuse_empty(entry, listing.files, listing)
     inputs.is_val_path = _leave_out(listings, held_out)
@@ -81,20 +111,17 @@ def open_inputs(
         files, validation = (
             _first_time(each, inputs.opened, has_weights) for each in (listing.files, listing.validation)
         )
-        sources = _open_all(files, entry, listing, opener)
+        inputs.lost |= {name for name, why in listing.skipped.items() if UNUSUAL in why and _may_hold_text(Path(name))}
+        sources = _open_all(files, index, listing, converter, inputs)
         if files:
             _refuse_empty(entry, sources, listing)
-        for found, kept in (
-            (sources, inputs.sources),
-            (_open_all(validation, entry, listing, opener), inputs.validation),
-        ):
-            for source in found:
-                source.entry = index
-            kept += found
+        inputs.sources += sources
+        inputs.validation += _open_all(validation, index, listing, converter, inputs)
         inputs.skipped |= listing.skipped
     # What one entry passes over, another may name.
-    read = {source.name for source in inputs.sources if source.was_named}
+    read = {name for source in inputs.sources for name in source.files}
     inputs.skipped = {name: why for name, why in inputs.skipped.items() if name not in read}
+    inputs.lost -= read
     return inputs
 
 
@@ -160,40 +187,37 @@ def _first_time(files: list[Path], opened: set[str], has_weights: bool) -> list[
     return new
 
 
-def _open_all(files: list[Path], entry: str, listing: Listing, opener: Opener) -> list[Source]:
-    if listing.is_one_file:
-        sources = [opener.open(file) for file in files]
-        listing.skipped |= {name: why for source in sources for name, why in source.notes.skipped.items()}
-        return sources
-    small = defaultdict[bool, list[Path]](list)
+def _open_all(files: list[Path], entry: int, listing: Listing, converter: Converter, inputs: Inputs) -> list[Source]:
+    small = defaultdict[str, list[Path]](list)
     for file in files if len(files) > MANY_FILES else ():
         if file.stat().st_size <= SMALL_FILE_BYTES:
-            small[suffix_of(file) in ROW_SUFFIXES].append(file)
-    # Rows and prose are packed apart, since a stage may have a use for only one of them.
-    packs = {
-        f"{entry} ({'its rows' if rows else 'its text'})": paths
-        for rows, paths in small.items()
-        if len(paths) > MANY_FILES
-    }
-    sources, damaged = [opener.pack(paths, name) for name, paths in packs.items()], list[str]()
-    packed = {path for paths in packs.values() for path in paths}
-    for file in (file for file in files if file not in packed):
+            # Rows and prose are joined apart, since a stage may have a use for only one of them.
+            small["its rows" if suffix_of(file) in ROW_SUFFIXES else "its text"].append(file)
+    groups = {f"{inputs.entries[entry]} ({kind})": paths for kind, paths in small.items() if len(paths) > MANY_FILES}
+    found: dict[str, Converted] = {name: converter.join(paths, name) for name, paths in groups.items()}
+    joined = {path for paths in groups.values() for path in paths}
+    for file in (file for file in files if file not in joined):
         try:
-            sources.append(opener.open(file, was_named=False))
+            found[str(file)] = converter.convert(file, in_folder=not listing.is_one_file)
         except (MindlingError, OSError) as error:
+            if listing.is_one_file:
+                raise
             listing.skipped[str(file)] = reason_in(error, file)
-            damaged.append(str(file))
-    for source in sources:
-        listing.skipped |= source.notes.skipped
-        damaged += source.notes.damaged
-    # A stray file does not refuse its folder. But a run should not start on what little is left of the real data.
-    lost = {name: Path(name).stat().st_size for name in damaged if suffix_of(name)}
-    if lost and (
-        opener.options.strict or 2 * sum(lost.values()) > max(sum(each.stat().st_size for each in files), 1 << 17)
-    ):
-        worst = max(lost, key=lost.__getitem__)
-        raise MindlingError(f"{worst} cannot be read: {listing.skipped[worst]}.")
-    return [source for source in sources if source.size or not source.notes.skipped]
+            inputs.lost.add(str(file))
+    sources = []
+    for name, (path, format, notes, is_partial) in found.items():
+        listing.skipped |= notes.skipped
+        inputs.lost |= set(notes.unreadable)
+        if (size := path.stat().st_size) or listing.is_one_file or not notes.skipped:
+            sources.append(Source(name, path, size, format, notes, entry, listing.is_one_file, is_partial))
+    return sources
+
+
+def _may_hold_text(file: Path) -> bool:
+    """For a file of a kind that is not read. One on a hub has not been fetched."""
+    if not os.access(file, os.R_OK) or (mimetypes.guess_type(file)[0] or "").startswith("image/"):
+        return False
+    return suffix_of(file) in UNREAD_SUFFIXES or b"\0" not in read_head(file)
 
 
 def _refuse_empty(entry: str, usable: Sequence[object], listing: Listing) -> None:
@@ -201,7 +225,7 @@ def _refuse_empty(entry: str, usable: Sequence[object], listing: Listing) -> Non
         apart = [(str(file), "a validation split") for file in listing.validation]
         reasons = "".join(f"\n{line}" for line in _grouped("Left out", [*apart, *listing.skipped.items()]))
         raise MindlingError(
-            f"{entry} holds no data to train on. Mindling reads jsonl, JSON, text, Markdown, tables, Parquet and "
+            f"{entry} holds no data to train on. Mindling reads jsonl, JSON, text, documents, tables, Parquet and "
             f"Arrow, and any file that is named by itself.{reasons}"
         )
 
@@ -215,6 +239,11 @@ def _grouped(label: str, described: list[tuple[str, str]]) -> Iterator[str]:
         yield f"{label:<11}{some(names)}: {description}"
     if rest := [name for _, names in largest_first[GROUPS_SHOWN:] for name in names]:
         yield f"{label:<11}{some(rest)}; `mindling inspect --json` lists each"
+
+
+def how_to_allow(share: float, limit: float) -> str:
+    flag = f"--max_skipped {min(1, math.ceil(share * 10 + 0.1) / 10):g}"
+    return f"To go on without them, pass {flag}{'' if limit else ', and no --strict'}."
 
 
 def some(names: list[str]) -> str:

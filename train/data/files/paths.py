@@ -2,16 +2,35 @@
 
 import glob
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePath
 
 from mindling.errors import MindlingError
 from mindling.locate import is_plan_folder, is_run_folder, made_by_run
+from mindling.train.data.convert.kinds import (
+    DATA_SUFFIXES,
+    DOCUMENT_SUFFIXES,
+    MARKUP_SUFFIXES,
+    ROW_SUFFIXES,
+    TEXT_SUFFIXES,
+    suffix_of,
+)
 from mindling.train.data.files.hub import HubFiles, as_hub_path
-from mindling.train.data.files.selection import HIDDEN, reasons_to_skip, splits_of
 
 FROM_A_RUN, TEST_SPLIT = "written by a run", "a test split, which is left alone"
+HIDDEN, UNUSUAL = "hidden", "is not a usual kind of data"
+# `datasets` writes these beside the data.
+METADATA_NAMES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+BOILERPLATE = re.compile(r"(?i:licen[sc]e|copying|makefile|dockerfile|modelfile)|NOTICE|LICEN[SC]E[-_].*")
+WORD = re.compile(r"[a-z]+|..集")
+SPLIT_WORDS = {
+    "train": {"train", "training", "训练集"},
+    "validation": {"validation", "valid", "val", "dev", "eval", "验证集"},
+    "test": {"test", "测试集"},
+}
 
 
 @dataclass
@@ -54,7 +73,7 @@ def _choose(
     names: list[PurePath], is_glob: bool, splits: bool
 ) -> tuple[dict[str, list[PurePath]], dict[PurePath, str]]:
     """The files of each split, and why the others are left out."""
-    skipped = reasons_to_skip(names, any_suffix=is_glob)
+    skipped = _reasons_to_skip(names, any_suffix=is_glob)
     data = [name for name in names if name not in skipped]
     apart = splits_of(data) if splits else {}
     chosen = {split: [name for name in data if apart.get(name, "train") == split] for split in ("train", "validation")}
@@ -93,3 +112,60 @@ def _match(pattern: str, top: Path, skipped: dict[str, str]) -> list[PurePath]:
         else:
             names.append(name)
     return names
+
+
+def _reasons_to_skip(names: Sequence[PurePath], any_suffix: bool = False) -> dict[PurePath, str]:
+    """`names` are relative to their folder. A glob has chosen the kinds of file itself, and so takes `any_suffix`."""
+    suffixes = {name: suffix_of(name) for name in names}
+    articles = sum(
+        suffix in MARKUP_SUFFIXES | DOCUMENT_SUFFIXES and not _is_readme(name) for name, suffix in suffixes.items()
+    )
+    holds_rows = sum(suffix in ROW_SUFFIXES for suffix in suffixes.values()) >= max(articles, 1)
+    saved_sets = {name.parent for name in names if name.name == "dataset_info.json"}
+
+    def reason(name: PurePath, suffix: str) -> str | None:
+        if not any_suffix and any(part.startswith(".") for part in name.parts):
+            return HIDDEN
+        if name.name in METADATA_NAMES or (name.parent in saved_sets and re.match(r"state\.json|cache-", name.name)):
+            return "kept by `datasets` beside the data"
+        if name.name.startswith("~$"):
+            return "Office's note that a file is open"
+        if suffix not in ROW_SUFFIXES and BOILERPLATE.fullmatch(name.name.partition(".")[0]):
+            return "a licence, or the like"
+        if holds_rows and suffix not in ROW_SUFFIXES and _is_readme(name):
+            return "a description of the data"
+        if not any_suffix and suffix not in DATA_SUFFIXES:
+            return f"{suffix} {UNUSUAL} (if it is text, a glob such as '**/*{suffix}' reads it)"
+        return None
+
+    return {name: found for name, suffix in suffixes.items() if (found := reason(name, suffix))}
+
+
+def _is_readme(name: PurePath) -> bool:
+    return name.name.lower().startswith("readme")
+
+
+def splits_of(names: Sequence[PurePath]) -> dict[PurePath, str]:
+    """The files of a validation or test split. With no `train` beside it, only a plain name such as `test.csv` is."""
+    found = {name: _split(name) for name in names if suffix_of(name) in ROW_SUFFIXES}
+    if "train" not in found.values():
+        plain = re.compile(r"[a-z\u4e00-\u9fff]+(-\d+-of-\d+)?")
+        found = {name: split for name, split in found.items() if plain.fullmatch(name.name.lower().partition(".")[0])}
+    # `test-of-wills.txt` is a title. Text holds a split only as the twin of a training file, as `wiki.test.txt` is.
+    texts = {name: _split(name) for name in names if suffix_of(name) in TEXT_SUFFIXES}
+    trained = {_without_split(name) for name, split in texts.items() if split == "train"}
+    found |= {name: split for name, split in texts.items() if split and _without_split(name) in trained}
+    return {name: split for name, split in found.items() if split and split != "train"}
+
+
+def _split(name: PurePath) -> str | None:
+    """A folder's name counts before the file's."""
+    for words in ({part.lower() for part in name.parts[:-1]}, set(WORD.findall(name.name.lower()))):
+        if split := next((split for split, known in SPLIT_WORDS.items() if words & known), None):
+            return split
+    return None
+
+
+def _without_split(name: PurePath) -> tuple[str, ...]:
+    words = WORD.findall(name.as_posix().lower())
+    return tuple(word for word in words if not any(word in known for known in SPLIT_WORDS.values()))

@@ -1,4 +1,4 @@
-"""A source is one of the user's files, brought into the one form that is read: UTF-8, a row on each line."""
+"""A source is a file of plain rows: one of the user's, or its conversion."""
 
 import os
 from bisect import bisect_left
@@ -9,14 +9,15 @@ import xxhash
 
 from mindling.console import Progress, say
 from mindling.errors import MindlingError
-from mindling.train.data.files import cache, convert
+from mindling.train.data.convert import cache
+from mindling.train.data.convert.output import CHUNK_BYTES, MANY_SMALL_FILES, Notes, original_line
 
 FINGERPRINT_PLACES = 64
 
 
 def fingerprint_of(path: Path, size: int | None = None) -> str:
     """Follows the content and not the name. Up to 64 MiB it covers every byte; beyond, evenly spread samples."""
-    digest, chunk, size = xxhash.xxh3_64(), convert.CHUNK_BYTES, path.stat().st_size if size is None else size
+    digest, chunk, size = xxhash.xxh3_64(), CHUNK_BYTES, path.stat().st_size if size is None else size
     stride = max(chunk, (size - chunk) // (FINGERPRINT_PLACES - 1))
     with path.open("rb") as file:
         for offset in range(0, size, stride):
@@ -42,20 +43,18 @@ class Source:
     """The file that is read: the same one, or its conversion in the cache."""
     size: int
     format: str
-    is_plain_text: bool
-    rows_were_moved: bool
-    _lines_before_chunk: list[int] = field(default_factory=lambda: [0])
-    cut_lines: dict[int, int] = field(default_factory=dict)
-    """The long documents that are read from another source, in pieces: where each line begins, and where it ends."""
-    holds_pieces: bool = False
-    watch: Watch | None = None
+    notes: Notes = field(default_factory=Notes)
     entry: int = 0
     """Which entry of `--data_path` it comes from."""
     was_named: bool = True
     """Whether the user named the file itself, rather than its folder."""
-    notes: convert.Notes = field(default_factory=convert.Notes)
     is_partial: bool = False
     """Only its beginning was converted, for a quick look."""
+    cut_lines: dict[int, int] = field(default_factory=dict)
+    """The long documents that are read from another source, in pieces: where each line begins, and where it ends."""
+    holds_pieces: bool = False
+    watch: Watch | None = None
+    _lines_before_chunk: list[int] = field(default_factory=lambda: [0])
 
     def __post_init__(self) -> None:
         cache.READERS[self] = self.path
@@ -65,23 +64,27 @@ class Source:
         """The name and format of each of the user's files or sheets in it. Many small files share one source."""
         return [(name, format) for _, name, format in self.notes.parts] or [(self.name, self.format)]
 
+    @property
+    def files(self) -> list[str]:
+        return [name for name, _ in self.parts] if self.format == MANY_SMALL_FILES else [self.name]
+
     def fingerprint(self) -> str:
         return fingerprint_of(self.path, self.size)
 
     def digest(self) -> str:
         """A hash of every byte. For a large file it is kept, until the file is touched."""
-        if self.size <= FINGERPRINT_PLACES * convert.CHUNK_BYTES:
+        if self.size <= FINGERPRINT_PLACES * CHUNK_BYTES:
             return self.fingerprint()
 
         def write(target: Path) -> None:
             digest = xxhash.xxh3_64()
             with self.path.open("rb") as file, Progress(f"Checking {self.name}", self.size) as progress:
-                while chunk := file.read(min(convert.CHUNK_BYTES, self.size - file.tell())):
+                while chunk := file.read(min(CHUNK_BYTES, self.size - file.tell())):
                     digest.update(chunk)
                     progress.advance(len(chunk))
             target.write_text(digest.hexdigest())
 
-        return cache.cached(self.path, f"digest {self.size}", write).read_text()
+        return cache.cached([self.path], f"digest {self.size}", write).read_text()
 
     def start_watching(self) -> None:
         self.watch = Watch(self.path.stat(), self.fingerprint(), self.digest())
@@ -105,13 +108,13 @@ class Source:
 
     def place_of(self, offset: int) -> tuple[str, int]:
         """The user's file, and the line in it, of the row at `offset`. Lines are counted only when a row is bad."""
-        chunks, rest = divmod(offset, convert.CHUNK_BYTES)
+        chunks, rest = divmod(offset, CHUNK_BYTES)
         counts = self._lines_before_chunk
         with self.path.open("rb") as file:
-            file.seek(min(len(counts) - 1, chunks) * convert.CHUNK_BYTES)
+            file.seek(min(len(counts) - 1, chunks) * CHUNK_BYTES)
             while len(counts) <= chunks:
-                counts.append(counts[-1] + file.read(convert.CHUNK_BYTES).count(b"\n"))
+                counts.append(counts[-1] + file.read(CHUNK_BYTES).count(b"\n"))
             line = counts[chunks] + file.read(rest).count(b"\n") + 1
         parts = self.notes.parts
         name = parts[bisect_left(parts, line, key=lambda part: part[0]) - 1][1] if parts else self.name
-        return name, convert.original_line(self.path, line) if self.rows_were_moved else line
+        return name, original_line(self.path, line) if self.notes.rows else line

@@ -2,52 +2,105 @@
 
 from collections import Counter
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
+from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.text import counted
-from mindling.train.data.files.blocks import BlockIds
+from mindling.train.data.convert.text import encoding_advice
+from mindling.train.data.files.blocks import BlockIds, Blocks, Line
+from mindling.train.data.files.inputs import Inputs, how_to_allow
 from mindling.train.data.rows.advice import Advice, columns_that_read
 from mindling.train.data.rows.by_columns import OTHER_STAGE
-from mindling.train.data.rows.decoding import BLANK
-from mindling.train.data.rows.examples import BadRowError
+from mindling.train.data.rows.decoding import BLANK, NOT_UTF8
+from mindling.train.data.rows.examples import BadRowError, RowFormat
 from mindling.train.data.rows.fields import Fields
-from mindling.train.data.rows.records import Problem, Rows
+from mindling.train.data.rows.reader import Problem, Reader, Rows
 from mindling.train.options.columns import plain_name
-
-if TYPE_CHECKING:
-    from mindling.train.data.rows.reader import Reader
+from mindling.train.options.data import DataOptions
 
 CHECKED_BYTES, SMALLEST_CHECK, LARGEST_CHECK = 16 << 20, 64 << 10, 1 << 20
 FIT_SAMPLE_BYTES, MOST_STRAY_ROWS = 400_000, 20
 
 
-def check_sources(reader: "Reader", is_held_out: bool = False) -> Rows:
+def reader_of(inputs: Inputs, row_format: RowFormat[Any], options: DataOptions) -> Reader:
+    """A file in a folder that the format has no use for is left out, unless the folder holds nothing better."""
+    reader = Reader(Blocks(inputs.sources), row_format, options, inputs)
+    if options.strict:
+        return reader
+    verdicts = {source: verdict(reader, i) for i, source in enumerate(reader.sources) if not source.was_named}
+    fed = {source.entry for source in reader.sources if not verdicts.get(source)}
+    strays = {source: why for source, why in verdicts.items() if why and source.entry in fed}
+    kept = [source for source in reader.sources if source not in strays]
+    skipped = {name: why for source, why in strays.items() for name in source.files}
+    lost = {name for name, why in skipped.items() if why != "empty"}
+    inputs = replace(inputs, sources=kept, skipped=inputs.skipped | skipped, lost=inputs.lost | lost)
+    return Reader(Blocks(kept), row_format, options, inputs)
+
+
+def check_and_announce(reader: Reader) -> None:
+    """Say what is read and what is not, or refuse."""
+    if reader.inputs.skipped or len(reader.sources) > 1 or any(each.format != "jsonl" for each in reader.sources):
+        say("\n".join(reader.inputs.summary()))
+    checked = check_sources(reader)
+    reader.report_unused(checked.unused, checked.left_out)
+
+
+def check_sources(reader: Reader, is_held_out: bool = False) -> Rows:
     """Return what the rows that were checked leave unused. Held-out data need not have every key of `--columns`."""
-    found = Rows()
+    found, samples, options = Rows(), list[Rows](), reader.options
     for index, source in enumerate(reader.sources):
         rows = reader.read(_checked_blocks(reader, index))
-        if _is_mostly_bad(rows):
-            problem, checked = _typical(rows.problems), len(rows.problems) + len(rows.records)
-            raise MindlingError(
-                f"{source.name} is mostly unusable: {len(rows.problems):,} of the {counted(checked, 'row')} checked "
-                f"{'are' if rows.problems[1:] else 'is'} bad. "
-                f"For example, {reader.describe(problem)}.{_advice(reader, problem) or ''}"
-            )
-        if reader.options.strict:
+        if _is_mostly_bad(rows) and (not rows.good or len(rows.problems) > options.max_skipped * rows.count):
+            raise MindlingError(f"{source.name} is mostly unusable: {_bad_rows_in(reader, rows)}")
+        if options.strict:
             reader.report(rows.problems)
-        if not rows.records and source.size <= SMALLEST_CHECK:
+        if not rows.good and source.size <= SMALLEST_CHECK:
             why = f"all its rows are {next(iter(rows.left_out))}" if rows.left_out else "it holds no rows"
             raise MindlingError(f"{source.name} is empty: {why}. Give a file with data in it.")
         reader.refuse_unused_text(rows.unused)
         found.unused.add(rows.unused)
         found.left_out += rows.left_out
+        samples.append(replace(rows, records=[]))
     if not is_held_out:
         refuse_absent_keys(reader)
+    reader.inputs.refuse_lost_files(0 if options.strict else options.max_skipped)
+    _refuse_lost_rows(reader, samples)
     return found
 
 
-def verdict(reader: "Reader", index: int) -> str | None:
+def _refuse_lost_rows(reader: Reader, samples: list[Rows]) -> None:
+    """Each source's sample stands for all of that source."""
+    scaled = [(rows, each.size / max(rows.size_bytes, 1)) for rows, each in zip(samples, reader.sources, strict=True)]
+    bad_rows = sum(len(rows.problems) * scale for rows, scale in scaled)
+    shares = {
+        "rows": bad_rows / max(1, sum(rows.count * scale for rows, scale in scaled)),
+        "bytes": sum(rows.bad_bytes * scale for rows, scale in scaled) / max(1, reader.blocks.total_bytes),
+    }
+    limit = reader.options.max_skipped
+    for unit, share in shares.items():
+        if round(share, 9) > limit:
+            worst, _ = max(scaled, key=lambda pair: pair[0].bad_bytes * pair[1])
+            raise MindlingError(
+                f"{share:.0%} of the data's {unit} would be skipped. In {reader.sources[worst.problems[0].source].name}, "
+                f"{_bad_rows_in(reader, worst)}\nMend the bad rows, which `mindling inspect` lists. "
+                f"{how_to_allow(max(shares.values()), limit)}"
+            )
+
+
+def _bad_rows_in(reader: Reader, rows: Rows) -> str:
+    problem, advice = _typical(rows.problems), ""
+    if problem.reason == NOT_UTF8:
+        lines = [_line_of(reader, each).content or b"" for each in rows.problems[:200] if each.reason == NOT_UTF8]
+        advice = f" It is not UTF-8. {encoding_advice(b''.join(lines))}"
+    return (
+        f"{len(rows.problems):,} of the {counted(rows.count, 'row')} checked {'are' if rows.problems[1:] else 'is'} "
+        f"bad. For example, {reader.describe(problem)}.{advice or _advice(reader, problem) or ''}"
+    )
+
+
+def verdict(reader: Reader, index: int) -> str | None:
     """Why a source in a folder is only a stray, if it is one.
 
     Many rows in an unknown layout that are most of the data are no stray. They stay, and are refused with a cure.
@@ -63,10 +116,10 @@ def verdict(reader: "Reader", index: int) -> str | None:
     return problem.reason + (f"; try {found.flag}" if found else "")
 
 
-def first_rows(reader: "Reader", index: int, count: int) -> list[Any]:
+def first_rows(reader: Reader, index: int, count: int) -> list[Any]:
     """Some rows of a source, as JSON values."""
     found: list[Any] = []
-    for line in reader.blocks.stream(_checked_blocks(reader, index)):
+    for line in reader.blocks.lines(_checked_blocks(reader, index)):
         with suppress(BadRowError):
             found += [row for row in [reader.decode(line)] if row is not BLANK]
         if len(found) == count:
@@ -74,13 +127,13 @@ def first_rows(reader: "Reader", index: int, count: int) -> list[Any]:
     return found
 
 
-def _checked_blocks(reader: "Reader", index: int) -> BlockIds:
+def _checked_blocks(reader: Reader, index: int) -> BlockIds:
     size = min(max(CHECKED_BYTES // len(reader.sources), SMALLEST_CHECK), LARGEST_CHECK)
     return reader.blocks.spread_over(index, -(-size // reader.blocks.block_bytes))
 
 
 def _is_mostly_bad(rows: Rows) -> bool:
-    return len(rows.problems) > len(rows.records) + rows.left_out.total()
+    return 2 * len(rows.problems) > rows.count
 
 
 def _typical(problems: list[Problem]) -> Problem:
@@ -88,15 +141,19 @@ def _typical(problems: list[Problem]) -> Problem:
     return next(problem for problem in problems if problem.reason == reason)
 
 
-def _advice(reader: "Reader", problem: Problem) -> Advice | None:
+def _line_of(reader: Reader, problem: Problem) -> Line:
     block = reader.blocks.first_ids[problem.source] + problem.offset // reader.blocks.block_bytes
-    line = next(line for line in reader.blocks.stream(block[None]) if line.offset == problem.offset)
+    return next(line for line in reader.blocks.lines(block[None]) if line.offset == problem.offset)
+
+
+def _advice(reader: Reader, problem: Problem) -> Advice | None:
+    line = _line_of(reader, problem)
     with suppress(BadRowError):
         return columns_that_read(reader.decode(line), reader.by_columns) if reader.by_columns else None
     return None
 
 
-def refuse_absent_keys(reader: "Reader") -> None:
+def refuse_absent_keys(reader: Reader) -> None:
     """A mistyped key of `--columns` would otherwise leave the usual names in force, without a word."""
     wanted = {plain_name(key.rpartition(".")[2]): key for _, key in reader.columns.given if key}
     absent, example = {name for name in wanted if not name.isdigit()}, ""

@@ -3,25 +3,26 @@
 import json
 from typing import Any
 
+from mindling.train.data.convert.output import BAD_ROW, MAX_ROW_BYTES
 from mindling.train.data.files.blocks import Line
-from mindling.train.data.files.convert import BAD_ROW, MAX_ROW_BYTES
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.examples import BadRowError
 
 MAX_NESTING = 100
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+NOT_UTF8 = "the row is cut off or in another encoding (see --encoding)"
 BLANK = object()
 # Not strict: a raw tab inside a string is harmless. NaN is how pandas writes an empty cell.
 DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 
 
-def decode_line(line: Line, source: Source, text_key: str) -> Any:
+def decode_line(line: Line, source: Source) -> Any:
     """The row, or `BLANK`."""
     if not (text := _decode(line)):
         return BLANK
-    if source.rows_were_moved and text.startswith(BAD_ROW.decode()):
+    if source.notes.rows and text.startswith(BAD_ROW.decode()):
         raise BadRowError(text[len(BAD_ROW) :])
-    return {text_key: text} if source.is_plain_text else _parse(text)
+    return _parse(text)
 
 
 def _decode(line: Line) -> str:
@@ -32,7 +33,7 @@ def _decode(line: Line) -> str:
         # Joining files with `cat` leaves byte-order marks in the middle.
         text = line.content.decode().lstrip("\ufeff").rstrip("\r\n")
     except UnicodeDecodeError:
-        raise BadRowError("the row is cut off or in another encoding (see --encoding)") from None
+        raise BadRowError(NOT_UTF8) from None
     return "" if text.isspace() else text
 
 

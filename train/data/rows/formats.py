@@ -8,7 +8,7 @@ from mindling.train.data.files.inputs import Inputs, open_inputs
 from mindling.train.data.rows.advice import columns_that_read
 from mindling.train.data.rows.by_columns import stage_for
 from mindling.train.data.rows.chats import Chats
-from mindling.train.data.rows.checking import first_rows
+from mindling.train.data.rows.checking import first_rows, reader_of
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import BadRowError, RowFormat
 from mindling.train.data.rows.fields import Fields
@@ -19,16 +19,11 @@ from mindling.train.options.data import DataOptions
 SAMPLE_BYTES = 200_000
 
 
-def open_as(stage: str | None, options: DataOptions) -> tuple[str, Reader]:
-    """The files of every split."""
-    return read_as(stage, open_inputs(options.data_path, options, splits=False), options)
-
-
 def read_as(stage: str | None, inputs: Inputs, options: DataOptions) -> tuple[str, Reader]:
     formats: dict[str, RowFormat[Any]] = {"pretrain": Documents(options.text_key), "dpo": Preferences(), "sft": Chats()}
     blocks = Blocks(inputs.sources)
     stage = stage or _likeliest({name: Reader(blocks, each, options, inputs) for name, each in formats.items()})
-    return stage, Reader.of(inputs, formats[stage], options)
+    return stage, reader_of(inputs, formats[stage], options)
 
 
 def holds_chats(options: DataOptions) -> bool:

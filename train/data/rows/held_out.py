@@ -8,7 +8,7 @@ from typing import Any
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.train.data.files.inputs import Inputs
-from mindling.train.data.rows.checking import check_sources
+from mindling.train.data.rows.checking import check_sources, reader_of
 from mindling.train.data.rows.documents import Piece, pieces_of
 from mindling.train.data.rows.reader import Reader
 
@@ -85,7 +85,7 @@ def refuse_if_all_held_out(reader: Reader, hashes: Collection[int], where: str) 
 def validation_records(reader: Reader, by_prompt: bool = True) -> dict[int, list[Any]]:
     """For each entry of `--data_path` that has a validation split."""
     splits = {entry: list(sources) for entry, sources in groupby(reader.inputs.validation, lambda each: each.entry)}
-    readers = {entry: Reader.of(Inputs(sources=splits[entry]), reader.format, reader.options) for entry in splits}
+    readers = {entry: reader_of(Inputs(sources=splits[entry]), reader.format, reader.options) for entry in splits}
     found = {entry: read_whole(each) for entry, each in readers.items()}
     records = [record for each in found.values() for record in each]
     hashes = hashes_to_skip(reader, records) if by_prompt else set(map(reader.content_hash, records))

@@ -6,12 +6,12 @@ from dataclasses import astuple, replace
 from pathlib import Path
 
 from mindling.console import Progress
-from mindling.train.data.files import cache, convert
+from mindling.train.data.convert import cache
+from mindling.train.data.convert.output import CHUNK_BYTES, MAX_ROW_BYTES
 from mindling.train.data.files.blocks import LARGEST_BLOCK, Blocks, Line
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.documents import pieces_of
-from mindling.train.data.rows.reader import Reader
-from mindling.train.data.rows.records import Rows
+from mindling.train.data.rows.reader import Reader, Rows
 from mindling.train.data.rows.unused import Unused, UnusedKeys
 
 
@@ -31,9 +31,7 @@ def with_long_documents_cut(reader: Reader, piece_bytes: int) -> Reader:
             unused = json.loads(path.with_name("unused.json").read_bytes())
             reader.report_unused(UnusedKeys({key: Unused(*each) for key, each in unused.items()}), ())
             size = path.stat().st_size
-            piece_files.append(
-                Source(source.name, path, size, source.format, False, False, holds_pieces=True, entry=source.entry)
-            )
+            piece_files.append(Source(source.name, path, size, source.format, holds_pieces=True, entry=source.entry))
     if not any(source.size for source in piece_files):
         return reader
     # With about one piece in each block, all blocks hold equally much, and the lanes end together.
@@ -55,23 +53,23 @@ def _write_pieces(reader: Reader, index: int, long_lines: list[tuple[int, int]],
                 file.seek(start)
                 progress.advance(1)
                 rows = Rows()
-                reader.read_line(Line(index, start, file.read(end - start)), rows)
+                records = reader.records_in(Line(index, start, file.read(end - start)), rows)
                 if rows.problems:
                     continue  # It stays in its file, where it is reported by its line.
                 unused.add(rows.unused)
-                pieces = [piece for record in rows.records for piece in pieces_of(record, piece_bytes)]
+                pieces = [piece for record in records for piece in pieces_of(record, piece_bytes)]
                 output.writelines(json.dumps(piece.to_row(), ensure_ascii=False).encode() + b"\n" for piece in pieces)
                 cut.append((start, end))
         target.with_name("cut.json").write_text(json.dumps(cut))
         target.with_name("unused.json").write_text(json.dumps({key: astuple(each) for key, each in unused.items()}))
 
-    step = f"pieces {piece_bytes, source.size, source.is_plain_text, reader.format, reader.columns}"
-    return cache.cached(source.path, step, write)
+    step = f"pieces {piece_bytes, source.size, reader.format, reader.columns}"
+    return cache.cached([source.path], step, write)
 
 
 def _long_lines(source: Source, longest: int) -> list[tuple[int, int]]:
     """Where each line of more than `longest` bytes begins and ends. A line over the limit is left as a bad row."""
-    return [(start, end) for start, end in _stretches(source, longest) if end - start <= convert.MAX_ROW_BYTES]
+    return [(start, end) for start, end in _stretches(source, longest) if end - start <= MAX_ROW_BYTES]
 
 
 def _stretches(source: Source, longest: int) -> Iterator[tuple[int, int]]:
@@ -83,7 +81,7 @@ def _stretches(source: Source, longest: int) -> Iterator[tuple[int, int]]:
             if (last_break := file.read(longest).rfind(b"\n")) >= 0:
                 start += last_break + 1
                 continue
-            while (rest := file.readline(convert.CHUNK_BYTES)) and not rest.endswith(b"\n"):
+            while (rest := file.readline(CHUNK_BYTES)) and not rest.endswith(b"\n"):
                 pass
             end = min(file.tell(), source.size) if rest else source.size
             yield start, end

@@ -3,28 +3,56 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
+import datasets
 import xxhash
 
 from mindling.console import say, warn
 from mindling.errors import MindlingError
+from mindling.train.data.convert.output import MAX_ROW_BYTES
 from mindling.train.data.files.blocks import BlockIds, Blocks, Line
 from mindling.train.data.files.inputs import Inputs, open_inputs
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.by_columns import ByColumns
-from mindling.train.data.rows.checking import check_sources, verdict
 from mindling.train.data.rows.decoding import BLANK, decode_line
 from mindling.train.data.rows.documents import Piece
 from mindling.train.data.rows.examples import BadRowError, LeftOutError, RowFormat
 from mindling.train.data.rows.fields import Fields, spread
-from mindling.train.data.rows.records import Problem, Rows
 from mindling.train.data.rows.unused import UnusedKeys
 from mindling.train.options.data import DataOptions
 
 PROBLEMS_SHOWN = 20
 PART_BYTES = 1 << 20
+
+
+class Problem(NamedTuple):
+    source: int
+    offset: int
+    reason: str
+
+
+@dataclass
+class Rows:
+    """What reading some lines has found."""
+
+    records: list[Any] = field(default_factory=list)
+    """Empty where they have gone down a stream instead."""
+    problems: list[Problem] = field(default_factory=list)
+    good: int = 0
+    size_bytes: int = 0
+    bad_bytes: int = 0
+    unused: UnusedKeys = field(default_factory=UnusedKeys)
+    left_out: Counter[str] = field(default_factory=Counter)
+    """Sound rows that are not for training, by reason."""
+    spellings: Counter[str] | None = None
+    """With a counter here, each record's spelling and hash are noted too, for `mindling inspect`."""
+    hashes: list[int] = field(default_factory=list)
+
+    @property
+    def count(self) -> int:
+        return self.good + len(self.problems) + self.left_out.total()
 
 
 class Reader:
@@ -45,21 +73,9 @@ class Reader:
 
     @classmethod
     def open(cls, patterns: Sequence[str], row_format: RowFormat[Any], options: DataOptions) -> Self:
-        """The files of every split."""
-        return cls.of(open_inputs(patterns, options, splits=False), row_format, options)
-
-    @classmethod
-    def of(cls, inputs: Inputs, row_format: RowFormat[Any], options: DataOptions) -> Self:
-        """A file in a folder that the format has no use for is left out, unless the folder holds nothing better."""
-        reader = cls(Blocks(inputs.sources), row_format, options, inputs)
-        if options.strict:
-            return reader
-        verdicts = {i: verdict(reader, i) for i, source in enumerate(reader.sources) if not source.was_named}
-        fed = {source.entry for i, source in enumerate(reader.sources) if not verdicts.get(i)}
-        strays = {i: why for i, why in verdicts.items() if why and reader.sources[i].entry in fed}
-        kept = [source for i, source in enumerate(reader.sources) if i not in strays]
-        skipped = inputs.skipped | {name: why for i, why in strays.items() for name, _ in reader.sources[i].parts}
-        return cls(Blocks(kept), row_format, options, replace(inputs, sources=kept, skipped=skipped))
+        """The files of every split, with none of them checked."""
+        inputs = open_inputs(patterns, options, splits=False)
+        return cls(Blocks(inputs.sources), row_format, options, inputs)
 
     def over(self, blocks: Blocks) -> Self:
         """The same reader, for other sources."""
@@ -67,35 +83,50 @@ class Reader:
         other.blocks, other.sources = blocks, blocks.sources
         return other
 
-    def read(self, ids: BlockIds, spellings: Counter[str] | None = None) -> Rows:
+    def stream(self, ids: BlockIds, rows: Rows) -> datasets.IterableDataset:
+        """Each item has a `record`, and the `entry` of --data_path that it comes from. The rest is noted in `rows`."""
+
+        def parse(lines: list[Line]) -> dict[str, list[Any]]:
+            found = [(record, line.source) for line in lines for record in self.records_in(line, rows)]
+            return {"record": [each[0] for each in found], "entry": [self.sources[each[1]].entry for each in found]}
+
+        return self.blocks.stream(ids).map(parse, batched=True, input_columns="line", remove_columns="line")
+
+    def read(self, ids: BlockIds) -> Rows:
         rows = Rows()
-        for line in self.blocks.stream(ids):
-            self.read_line(line, rows, spellings)
+        rows.records = [item["record"] for item in self.stream(ids, rows)]
         return rows
 
-    def read_line(self, line: Line, rows: Rows, spellings: Counter[str] | None = None) -> None:
-        """Add to `rows` whatever this line gives."""
-        source = self.sources[line.source]
-        rows.size_bytes += len(line.content or b"")
+    def records_in(self, line: Line, rows: Rows) -> list[Any]:
+        """Mostly one. With a dotted key in `--columns`, a line may hold a list of rows."""
+        size, records, problems = len(line.content) if line.content else MAX_ROW_BYTES, [], []
         try:
             value = self.decode(line)
-            found = [] if value is BLANK else spread(value, self.columns.paths) if self.columns.paths else [value]
+            if self.sources[line.source].holds_pieces:
+                records, found = [Piece.from_row(value)], []
+            else:
+                found = [] if value is BLANK else spread(value, self.columns.paths) if self.columns.paths else [value]
         except BadRowError as error:
-            return rows.problems.append(Problem(line.source, line.offset, str(error)))
-        for row in [value] if source.holds_pieces else found:
+            problems, found = [Problem(line.source, line.offset, str(error))], []
+        for row in found:
             try:
-                rows.records.append(Piece.from_row(row) if source.holds_pieces else self._parse(row, rows.unused))
-                rows.entries.append(source.entry)
-                if spellings is not None and not source.holds_pieces:
-                    spellings[self.format.describe(row)] += 1
+                records.append(self._parse(row, rows.unused))
+                if rows.spellings is not None:
+                    rows.spellings[self.format.describe(row)] += 1
+                    rows.hashes.append(self.content_hash(records[-1]))
             except LeftOutError as reason:
                 rows.left_out[str(reason)] += 1
             except BadRowError as error:
-                rows.problems.append(Problem(line.source, line.offset, str(error)))
-        return None
+                problems.append(Problem(line.source, line.offset, str(error)))
+        rows.good += len(records)
+        rows.size_bytes += size
+        if problems:
+            rows.problems += problems
+            rows.bad_bytes += size * len(problems) // (len(found) or 1)
+        return records
 
     def decode(self, line: Line) -> Any:
-        return decode_line(line, self.sources[line.source], self.options.text_key)
+        return decode_line(line, self.sources[line.source])
 
     def _parse(self, row: Any, unused: UnusedKeys) -> Any:
         if self.by_columns is None:
@@ -126,13 +157,6 @@ class Reader:
 
     def is_held_out(self, record: Any, hashes: Collection[int]) -> bool:
         return bool(hashes) and (self.content_hash(record) in hashes or self.prompt_hash(record) in hashes)
-
-    def check(self) -> None:
-        """Refuse a file that is mostly unusable, judging by rows from all across it, and name what is left."""
-        if self.inputs.skipped or len(self.sources) > 1 or any(each.format != "jsonl" for each in self.sources):
-            say("\n".join(self.inputs.summary()))
-        checked = check_sources(self)
-        self.report_unused(checked.unused, checked.left_out)
 
     def report_unused(self, unused: UnusedKeys, left_out: Collection[str], every_process: bool = False) -> None:
         """Name each key and each reason once, when it is first met."""

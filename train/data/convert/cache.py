@@ -30,9 +30,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MINDLING_CACHE") or default)
 
 
-def cached(origin: Path | Sequence[Path], step: str, write: Callable[[Path], None]) -> Path:
+def cached(paths: Sequence[Path], step: str, write: Callable[[Path], None]) -> Path:
     """The file that `write` makes from one file or many. Processes that want the same one wait for the first."""
-    paths = [origin] if isinstance(origin, Path) else origin
     files = [os.path.realpath(path) for path in paths]
     about = {"files": files, "stamp": _stamp(files), "step": step}
     # Where files are joined, the notes name each one as the user spelled it.

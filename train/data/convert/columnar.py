@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from mindling.console import Progress
 from mindling.errors import MindlingError
-from mindling.train.data.files.convert import CHUNK_BYTES, Rows
+from mindling.train.data.convert.output import CHUNK_BYTES, Rows
 
 ROWS_AT_ONCE = 256
 FAULTS = (pyarrow.ArrowException, OSError, UnicodeError, OverflowError)

@@ -1,24 +1,21 @@
 """Tables: finding the header, and reading CSV. Every cell stays text, so `00420` keeps its zeros."""
 
 import csv
-import io
-import json
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple
 
-from mindling.console import Progress
-from mindling.train.data.files.convert import MAX_ROW_BYTES, Notes, Rows, bad_row
-from mindling.train.data.files.detect import read_head
-from mindling.train.data.files.selection import suffix_of
+from mindling.train.data.convert.kinds import suffix_of
+from mindling.train.data.convert.output import MAX_ROW_BYTES, Notes, Rows, as_row, bad_row
+from mindling.train.data.convert.text import TextFile
 from mindling.train.options.columns import plain_name
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 SAMPLE_ROWS = 50
 BLANK_CELL = re.compile(r"(:?-{3,}:?)?")  # Markdown draws a line under the header.
+FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 BROKEN_QUOTES = "the row has a quote that is never closed, or text after a closing one; write a quote in a cell twice"
 
 # A row's cells, or None if they cannot be told apart, and the line where it begins.
@@ -49,15 +46,15 @@ def find_header(rows: list[list[str]], known: Collection[str]) -> Header:
     return Header(0, None, 0)
 
 
-def under_header(table: Iterable[Cells], known: Collection[str], remarks: list[str]) -> Rows:
+def under_header(table: Iterable[Cells], known: Collection[str], notes: Notes) -> Rows:
     rows = ((cells and [cell.strip() for cell in cells], line) for cells, line in table)
     rows = ((cells, line) for cells, line in rows if cells is None or not all(map(BLANK_CELL.fullmatch, cells)))
     sample = list(islice(rows, SAMPLE_ROWS))
     header = find_header([cells or [] for cells, _ in sample], known)
     if header.rows_above:
-        remarks.append(f"what stands above line {sample[header.rows_above][1]} is taken for a title")
+        notes.remark(f"what stands above line {sample[header.rows_above][1]} is taken for a title")
     if header.names is None:
-        remarks.append("it has no header, so its columns are called 1, 2 and so on")
+        notes.remark("it has no header, so its columns are called 1, 2 and so on")
     names = _distinct(header.names or [])
     for cells, line in chain(sample[header.rows_above + bool(names) :], rows):
         if cells is None:
@@ -66,8 +63,10 @@ def under_header(table: Iterable[Cells], known: Collection[str], remarks: list[s
             yield bad_row("the row has more cells than the header; put quotes around a cell with a separator"), line
         elif cells != header.names:  # Files that were joined repeat it.
             keys = names or [str(number) for number in range(1, len(cells) + 1)]
-            row = {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
-            yield json.dumps(row, ensure_ascii=False).encode(errors="surrogateescape"), line
+            if not FORMULA_ERRORS.isdisjoint(cells):
+                notes.remark("a cell with a formula's error, such as #N/A, counts as empty")
+                cells = ["" if cell in FORMULA_ERRORS else cell for cell in cells]
+            yield as_row({key: cell for key, cell in zip(keys, cells, strict=False) if cell}), line
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -79,10 +78,10 @@ def _distinct(names: list[str]) -> list[str]:
     return distinct
 
 
-def delimiter_of(path: Path, name: str, known: Collection[str]) -> str | None:
+def delimiter_of(file: TextFile, known: Collection[str]) -> str | None:
     """None if the file is not a table. Without a table's suffix, it needs a header and even rows to be one."""
-    lines, fits = list(io.StringIO(read_head(path).decode("utf-8-sig", "replace"), newline=None)), {}
-    is_named = suffix_of(name) in (".csv", ".tsv")
+    lines, fits = re.findall(r".*\n|.+", file.head), {}
+    is_named = suffix_of(file.name) in (".csv", ".tsv")
     for delimiter in DELIMITERS:
         if not is_named and not any(delimiter in line for line in lines[:20]):
             continue
@@ -100,15 +99,9 @@ def delimiter_of(path: Path, name: str, known: Collection[str]) -> str | None:
     return max(fits, key=fits.__getitem__, default=None)
 
 
-def csv_rows(path: Path, name: str, delimiter: str, known: Collection[str], notes: Notes) -> Rows:
-    with (
-        path.open(encoding="utf-8-sig", errors="surrogateescape") as file,
-        Progress(f"Converting {name}", path.stat().st_size) as progress,
-    ):
-        lines = (line.lstrip("\ufeff") for line in iter(lambda: file.readline(MAX_ROW_BYTES), ""))
-        for row, line in under_header(_split(lines, delimiter), known, notes.remarks):
-            progress.advance(len(row))
-            yield row, line
+def csv_rows(file: TextFile, delimiter: str, known: Collection[str], notes: Notes) -> Rows:
+    lines = (line.lstrip("\ufeff") for line in file.lines())
+    return under_header(_split(lines, delimiter), known, notes)
 
 
 def _split(lines: Iterator[str], delimiter: str) -> Iterator[Cells]:
