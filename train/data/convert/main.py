@@ -55,7 +55,8 @@ class Converter:
 
     def join(self, paths: Sequence[Path], name: str) -> Converted:
         """Many small files as one, so that from then on they cost no more than one large file."""
-        notes, depends_on = Notes(), (self.options.columns, self.options.text_unit, bool(self._wants_chats))
+        notes, options = Notes(), self.options
+        depends_on = options.columns, options.text_unit, bool(self._wants_chats), documents.has_library()
         joined = self._write(paths, MANY_SMALL_FILES, self._rows_of_all(paths, name, notes), depends_on, notes)
         cache.evict()  # This may take the place of an earlier copy, with fewer files.
         return joined

@@ -25,7 +25,7 @@ CUE_TIMES = re.compile(r"(?m)^\s*[\d:]+[,.]\d+ *--> *[\d:]+[,.]\d+")
 CUE_STYLE = re.compile(r"</?(?:[ibucv]|font|ruby|rt|lang)(?:[ .][^>]*)?>|<[\d:.]+>|\{\\[^}]*\}")
 
 QUESTION, ANSWER = (
-    re.compile(rf"(?i)[\s\ufeff#*]*(?:\d+[.、)] *)?(?:(?:{names}) ?\d* ?\**[:：]\**|【(?:{names})】[:：]?) *")
+    re.compile(rf"(?i)[\s\ufeff#*]*(?:\d+[.、)][ *]*)?(?:(?:{names}) ?\d* ?\**[:：]\**|【(?:{names})】[:：]?) *")
     for names in ("q|question|问|问题|提问|問|問題", "a|answer|答|答案|回答")
 )
 # The date or the time, with a speaker before or after it. A log's level, such as INFO, is no speaker.

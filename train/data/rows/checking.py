@@ -50,6 +50,7 @@ def check_and_announce(reader: Reader) -> None:
 def check_sources(reader: Reader, is_held_out: bool = False) -> Rows:
     """Return what the rows that were checked leave unused. Held-out data need not have every key of `--columns`."""
     found, samples, options = Rows(), list[Rows](), reader.options
+    reader.inputs.refuse_lost_files(0 if options.strict else options.max_skipped)
     for index, source in enumerate(reader.sources):
         rows = reader.read(_checked_blocks(reader, index))
         if _is_mostly_bad(rows) and (not rows.good or len(rows.problems) > options.max_skipped * rows.count):
@@ -65,7 +66,6 @@ def check_sources(reader: Reader, is_held_out: bool = False) -> Rows:
         samples.append(replace(rows, records=[]))
     if not is_held_out:
         refuse_absent_keys(reader)
-    reader.inputs.refuse_lost_files(0 if options.strict else options.max_skipped)
     _refuse_lost_rows(reader, samples)
     return found
 
@@ -82,10 +82,10 @@ def _refuse_lost_rows(reader: Reader, samples: list[Rows]) -> None:
     for unit, share in shares.items():
         if round(share, 9) > limit:
             worst, _ = max(scaled, key=lambda pair: pair[0].bad_bytes * pair[1])
+            name = reader.sources[worst.problems[0].source].name
             raise MindlingError(
-                f"{share:.0%} of the data's {unit} would be skipped. In {reader.sources[worst.problems[0].source].name}, "
-                f"{_bad_rows_in(reader, worst)}\nMend the bad rows, which `mindling inspect` lists. "
-                f"{how_to_allow(max(shares.values()), limit)}"
+                f"{share:.0%} of the data's {unit} would be skipped. In {name}, {_bad_rows_in(reader, worst)}\n"
+                f"Mend the bad rows, which `mindling inspect` lists. {how_to_allow(max(shares.values()), limit)}"
             )
 
 

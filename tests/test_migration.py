@@ -1,0 +1,69 @@
+"""A run of commit e1dcdfc on files that are now read differently goes on, in a new order of data.
+
+`format_2_e1dcdfc_converted/` holds its data, its checkpoint of step 4, and its metrics for all ten steps. Never write
+these again.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from runs import assert_same_run, column
+from safetensors.torch import load_file
+from support import ROOT, mindling, write_jsonl
+
+from mindling.train.update import WeightUpdater
+
+CHECKPOINT = Path("run/checkpoints/step-000004")
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format_2_e1dcdfc_converted", tmp_path / "project"))
+    os.utime(CHECKPOINT, (0, 0))  # So that only its content can show that a file is as it was.
+
+
+def resume(run="run", code=0):
+    return mindling("pretrain", "--out_dir", run, "--resume", code=code).err
+
+
+def test_it_keeps_its_weights_optimizer_schedule_and_history(monkeypatch):
+    before, starts, update = {key: column(Path("run"), key) for key in ("loss", "lr")}, [], WeightUpdater.update
+
+    def noting(self, batches, count):
+        weights = sum(each.double().sum() for each in self.objective.parameters())
+        starts.append((weights, {int(each["step"]) for each in self.optimizer.state.values()}))
+        return update(self, batches, count)
+
+    monkeypatch.setattr(WeightUpdater, "update", noting)
+    said = resume()
+    assert "it makes other rows of data/array.json, data/lines.txt, data/note.md and 1 more" in said
+    assert "it also trains on data/film.srt" in said
+    saved = sum(each.double().sum() for each in load_file(CHECKPOINT / "model.safetensors").values())
+    assert torch.isclose(starts[0][0], saved) and starts[0][1] == {4}
+    assert column(Path("run"), "lr") == pytest.approx(before["lr"])
+    assert column(Path("run"), "loss")[:4] == before["loss"][:4]
+
+
+def test_it_is_migrated_once_and_then_resumes_exactly():
+    resume()
+    shutil.copytree("run", "stopped", ignore=shutil.ignore_patterns("model", "best", "step-000010"))
+    assert "differently" not in resume("stopped")
+    assert_same_run(Path("stopped"), Path("run"))
+
+
+@pytest.mark.parametrize("name", ["lines.txt", "array.json", "note.md", "table.csv", "rows.jsonl"])
+def test_a_file_that_the_user_has_edited_or_removed_is_still_refused(name):
+    file = Path("data", name)
+    file.write_bytes(file.read_bytes().replace(b".", b"!", 1))
+    assert "cannot be resumed" in resume(code=2)
+    file.unlink()
+    assert "cannot be resumed" in resume(code=2)
+
+
+@pytest.mark.parametrize("name", ["more.jsonl", "more.txt"])
+def test_and_so_is_one_that_the_user_has_added(name):
+    write_jsonl(Path("data", name), [{"text": "New."}])
+    assert "cannot be resumed" in resume(code=2)
