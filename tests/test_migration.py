@@ -43,7 +43,7 @@ def test_it_keeps_its_weights_optimizer_schedule_and_history(monkeypatch):
     assert "it also trains on data/film.srt" in said
     saved = sum(each.double().sum() for each in load_file(CHECKPOINT / "model.safetensors").values())
     assert torch.isclose(starts[0][0], saved) and starts[0][1] == {4}
-    assert column(Path("run"), "lr") == pytest.approx(before["lr"])
+    assert dict(column(Path("run"), "lr")) == pytest.approx(dict(before["lr"]))
     assert column(Path("run"), "loss")[:4] == before["loss"][:4]
 
 

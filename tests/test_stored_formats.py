@@ -10,6 +10,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pyarrow.feather
 import pytest
 import torch
 import transformers
@@ -79,11 +80,12 @@ def test_a_run_of_the_first_reader_is_migrated_if_its_folder_now_reads_different
     folder, name = Path(stage), {"pretrain": "text.jsonl", "sft": "chats.jsonl"}[stage]
     Path("data").mkdir()
     Path(name).rename("data/test.jsonl")
-    Path("data/notes.md").write_text("\n".join(f"Q: {text[:9]}\nA: {text}" for text in corpus(40)), encoding="utf-8")
-    os.utime("data/notes.md", (0, 0))
+    columns = {"pretrain": ["text"], "sft": ["question", "answer"]}[stage]
+    pyarrow.feather.write_feather(pyarrow.table(dict.fromkeys(columns, corpus(40, longest=3))), "data/notes.arrow")
+    os.utime("data/notes.arrow", (0, 0))
     config = folder / "config.toml"
     config.write_text(config.read_text().replace(name, "data"))
     assert "--columns was []" in mindling(stage, "--out_dir", stage, "--resume", "--columns", "label=", code=2).err
     said = mindling(stage, "--out_dir", stage, "--resume").err
-    assert "it no longer trains on data/test.jsonl; it also trains on data/notes.md" in said
+    assert "it no longer trains on data/test.jsonl; it also trains on data/notes.arrow" in said
     assert [step for step, _ in column(folder, "loss")] == list(range(1, 11))

@@ -20,14 +20,14 @@ from mindling.train.data.rows.formats import AnyText
 from mindling.train.options.settings import options_from
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import CODE, INPUTS, code_files, data_digests, file_digests
+from mindling.train.run.migration import changes_in_files
 
 MODEL_SETTINGS = "settings of the starting model"
 
 
 def recorded_inputs(step: Step) -> dict[str, Any]:
     """What a stage's own checkpoint says. Empty for any other step, and where there is no checkpoint."""
-    checkpoint = newest_whole(step.result, quiet=True) if step.trains and step.result else None
-    identity = read_state(checkpoint)["identity"] if checkpoint else {}
+    identity = _identity_of(step)
     return {name: identity[name] for name in (*INPUTS.values(), CODE) if name in identity}
 
 
@@ -61,7 +61,15 @@ def _present_files(step: Step) -> dict[str, Any]:
         return {}
     if options.val_path and not (_has_files(options.val_path) or as_hub_path(options.val_path)):
         return {}
-    return file_digests(options, RunData.open(options, rows_of(options)).reader if has_data else None)
+    reader = RunData.open(options, rows_of(options)).reader if has_data else None
+    # The digests of an earlier version may differ although the files are as they were.
+    is_migrated = reader and step.result and changes_in_files(_identity_of(step), reader, step.result)
+    return file_digests(options, None if is_migrated else reader)
+
+
+def _identity_of(step: Step) -> dict[str, Any]:
+    checkpoint = newest_whole(step.result, quiet=True) if step.trains and step.result else None
+    return read_state(checkpoint)["identity"] if checkpoint else {}
 
 
 def _exists(name: str) -> bool:

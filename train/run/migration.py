@@ -58,6 +58,8 @@ def migrate(identity: Mapping[str, Any], reader: Reader, run: Path | None) -> Li
 
 def changes_in_files(identity: Mapping[str, Any], reader: Reader, run: Path) -> str | None:
     """What the rules have changed since an earlier version, provided that the user's files are as they were."""
+    if not identity or identity.get(READER_VERSION) == THIS_READER:
+        return None
     now = {source: source.fingerprint() for source in reader.files}
     missing = set(identity["data"]) - set(now.values())
     new = [source for source, fingerprint in now.items() if fingerprint not in identity["data"]]
