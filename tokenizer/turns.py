@@ -1,8 +1,10 @@
 """A conversation, and the text of each of its turns. chat_template.jinja says the same in Jinja, for other programs."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from itertools import groupby
 
+TOOL_NAME = re.compile(r"""["']name["']:\s*["']([^"']+)""")
 TOOLS_OPENING = "# Tools\n\nYou can call these functions:\n<tools>\n"
 TOOLS_CLOSING = (
     "\n</tools>\n\nTo call one, answer with:\n"
@@ -20,6 +22,8 @@ class Message:
     """Each is the JSON of a name and its arguments."""
     context_only: bool = False
     """A reply that the model reads but does not learn."""
+    call_ids: tuple[str, ...] = field(default=(), compare=False)
+    """Those of a reply's calls, or of the call that a result answers. The model never sees them."""
 
     @property
     def trained(self) -> bool:
@@ -81,7 +85,7 @@ def turns_of(chat: Chat, default_system: str | None = None, switch: ThinkingSwit
     messages, system = chat.messages, default_system
     if messages and messages[0].role == "system":
         system, messages = messages[0].content, messages[1:]
-    if chat.tools:
+    if chat.tools and not _lists_tools(system or "", chat.tools):
         system = (f"{system}\n\n" if system else "") + TOOLS_OPENING + "\n".join(chat.tools) + TOOLS_CLOSING
     turns = [] if system is None else [Turn("system", system)]
     for role, run in groupby(messages, key=lambda message: message.role):
@@ -91,6 +95,12 @@ def turns_of(chat: Chat, default_system: str | None = None, switch: ThinkingSwit
         else:
             turns += [Turn(role, body_of(message), message.trained) for message in run]
     return turns if switch is None else _with_empty_thoughts(turns, switch)
+
+
+def _lists_tools(system: str, tools: tuple[str, ...]) -> bool:
+    """Some files describe the tools both in the system turn and beside it."""
+    listed = TOOL_NAME.findall(system)
+    return all((name := TOOL_NAME.search(tool)) and name[1] in listed for tool in tools)
 
 
 def _with_empty_thoughts(turns: list[Turn], switch: ThinkingSwitch) -> list[Turn]:

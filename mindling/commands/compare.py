@@ -78,8 +78,8 @@ def main(args: Sequence[str]) -> None:
 
 
 def _read_prompts(options: Options) -> "list[Chat | str]":
-    from mindling.train.data.rows.questions import Questions
     from mindling.train.data.rows.reader import Reader
+    from mindling.train.data.rows.tasks import Questions
 
     is_text = Path(str(options.prompts)).suffix.lower() in (".txt", "")
     reading = replace(options, text_unit="line" if is_text and options.text_unit == "auto" else options.text_unit)

@@ -101,7 +101,6 @@ def build_report(maker: "BatchMaker", options: Options) -> dict[str, Any]:
     )
     if options.strict:
         maker.reader.report(found.problems)
-        maker.reader.refuse_unused_text(found.unused)
     step = -(-maker.max_seq_len // HISTOGRAM_BARS)
     bars = [(low, min(low + step - 1, maker.max_seq_len)) for low in range(1, maker.max_seq_len + 1, step)]
     shown = [tokens for example in first_examples(maker, options.show) for tokens in example]
@@ -111,7 +110,7 @@ def build_report(maker: "BatchMaker", options: Options) -> dict[str, Any]:
         "files": [{"file": name, "format": format} for source in sources for name, format in source.parts],
         "held_out_files": [name for source in inputs.validation for name, _ in source.parts],
         "skipped_files": inputs.skipped,
-        "unused_keys": {key: unused.rows for key, unused in found.unused.items()},
+        "unused_keys": dict(found.unused),
         "summary": [*inputs.summary(), *mixture, *found.unused.lines(counted=True)],
         "sampled": is_partial or found.share_read < 1,
         "share_read": None if is_partial else found.share_read,

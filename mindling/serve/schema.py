@@ -14,7 +14,7 @@ from mindling.tokenizer.templates import SWITCH_NAMES
 from mindling.tokenizer.turns import Chat, Message, body_of
 from mindling.train.data.rows.examples import require_text
 from mindling.train.data.rows.fields import Fields, Taken, json_text
-from mindling.train.data.rows.messages import conversation
+from mindling.train.data.rows.messages import conversation, tidied
 from mindling.train.options.columns import Columns
 
 MOST_CHOICES = 16
@@ -107,6 +107,7 @@ class ChatMessage(BaseModel):
     content: str | Items[dict[str, Any]] | None = None
     reasoning_content: str | None = None
     tool_calls: Items[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
 
 
 class Function(BaseModel):
@@ -133,7 +134,7 @@ class ChatBody(Body, Switch):
     def prepare(self, prompter: Prompter, defaults: Sampling) -> list[Completion]:
         # The same code reads training data, so a served chat is spelled just as a trained one.
         listed = [each.model_dump() | {"content": each.content or ""} for each in self.messages]
-        messages = conversation(Fields({}, Columns()), Taken("messages", listed))
+        messages = tidied(conversation(Fields({}, Columns()), Taken("messages", listed)))
         tools = [json_text(tool, "a tool") for tool in self.tools or [] if self.tool_choice != "none"]
         beginning = self._forced_call(tools)
         if self.continue_final_message:

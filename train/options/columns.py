@@ -6,23 +6,33 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Self
 
+from mindling.console import shell_command
 from mindling.errors import MindlingError
 
 # Where a row has several names of one role, the first wins. Only those of `input` are all used.
 USUAL_NAMES = {
     "text": "text 文本 正文",
     "system": "system system_prompt system_message 系统 系统提示 系统提示词",
-    "prompt": "instruction prompt question query problem user human 问题 问 提问 指令 提示词 用户",
+    "passage": "passage story article paragraph body document background 文章 材料 段落 原文 短文 背景",
+    "prompt": "instruction prompt question query problem user human 问题 问 提问 指令 提示词 用户 题目 题干 問題 "
+    "instructions prompts questions queries q",
     "input": "input inputs context 输入 上下文",
-    "reasoning": "reasoning_content reasoning thinking thought cot complex_cot 思考 思考过程 推理过程",
+    "options": "options choices 选项",
+    "reasoning": "reasoning_content reasoning thinking thought cot complex_cot think 思考 思考过程 推理过程",
     "response": "output completion response solution reply assistant target targets 回答 回复 答 输出 助手",
     "history": "history chat_history 历史 历史对话",
     "messages": "conversations messages conversation dialog dialogue chat turns 对话",
     "chosen": "chosen chosen_response response_chosen preferred_output 较好回答",
     "rejected": "rejected rejected_response response_rejected rejected_messages non_preferred_output 较差回答",
-    "answer": "answer final_answer ground_truth 答案",
+    "answer": "answer final_answer ground_truth correct_answer answerkey 答案 正确答案 "
+    "answers responses outputs completions a",
     "tools": "tools functions",
     "label": "label kto_tag",
+    "ignore": "",
+}
+# These head a table's column, but in JSON they may as well hold all the rows, as in {"questions": [...]}.
+HEADERS_ONLY = {
+    *["instructions", "prompts", "questions", "queries", "q", "answers", "responses", "outputs", "completions", "a"]
 }
 # These are the text only in a row that holds no other prose, since they also name one half of an exchange.
 LOOSE_TEXT_NAMES = ("content", "raw_content", "document", "article", "body", "story", "code", "内容", "文章")
@@ -50,9 +60,16 @@ class Columns:
                 raise MindlingError(f"--columns takes ROLE=KEY, not {word!r}. The roles are {', '.join(USUAL_NAMES)}.")
         return cls(tuple((role.lower(), key) for role, _, key in (word.partition("=") for word in words)), text_key)
 
-    @property
-    def words(self) -> list[str]:
-        return [f"{role}={key}" for role, key in self.given]
+    def flag(self, *more: str) -> str:
+        """The whole `--columns` with more words, to be pasted."""
+        return shell_command(["--columns", *(f"{role}={key}" for role, key in self.given), *more])
+
+    def names(self, key: str) -> bool:
+        return plain_name(key) in self.taken
+
+    def ignores(self, key: str) -> bool:
+        """Whether the user has dismissed this dotted key, or an object around it."""
+        return any(f"{plain_name(key)}.".startswith(f"{plain_name(name)}.") for name in self.named["ignore"])
 
     @cached_property
     def named(self) -> dict[str, list[str]]:
@@ -66,12 +83,21 @@ class Columns:
         return named
 
     @cached_property
+    def taken(self) -> set[str]:
+        return {plain_name(key) for keys in self.named.values() for key in keys}
+
+    @cached_property
+    def speakers(self) -> dict[str, str]:
+        """In a message, what `--columns` gives may also be a speaker's name."""
+        roles = {"system": "system", "prompt": "user", "response": "assistant"}
+        return {plain_name(name): speaker for role, speaker in roles.items() for name in self.named[role]}
+
+    @cached_property
     def usual(self) -> dict[str, list[str]]:
         """A key that the user has given to one role no longer plays another."""
-        taken = {plain_name(key) for keys in self.named.values() for key in keys}
         table = {role: names.split() for role, names in USUAL_NAMES.items()}
         table["text"] = table["text"] if self.text_key == "text" else [self.text_key]
-        return {role: [name for name in names if name not in taken] for role, names in table.items()}
+        return {role: [name for name in names if name not in self.taken] for role, names in table.items()}
 
     @cached_property
     def _layouts(self) -> dict[tuple[str, ...], Layout]:
@@ -95,6 +121,9 @@ class Columns:
         # Beside an input and an output, `user` says who asked, and not what.
         if by_role["input"] and not spelling.keys() & {"assistant", "助手"}:
             by_role["prompt"] = [key for key in by_role["prompt"] if plain_name(key) not in ("user", "human", "用户")]
+        # `A` is the answer to a `Q`, but beside a `B` it is an option.
+        if "b" in spelling or "q" not in spelling:
+            by_role["answer"] = [key for key in by_role["answer"] if plain_name(key) != "a"]
         found = spelling, {role: spelled for role, spelled in by_role.items() if spelled}
         if len(self._layouts) < MOST_LAYOUTS:
             self._layouts[keys] = found
@@ -107,13 +136,24 @@ class Columns:
     @cached_property
     def paths(self) -> list[list[str]]:
         """The dotted keys, in their parts."""
-        return [plain_name(key).split(".") for keys in self.named.values() for key in keys if "." in key]
+        used = (key for role, keys in self.named.items() if role != "ignore" for key in keys)
+        return [plain_name(key).split(".") for key in used if "." in key]
 
     @cached_property
     def known(self) -> set[str]:
         """Every name that means something at the top of a row."""
         names = [name for table in (self.usual, self.named) for names in table.values() for name in names]
-        return {*map(plain_name, names), *LOOSE_TEXT_NAMES, *(path[0] for path in self.paths)}
+        return {*map(plain_name, names), *LOOSE_TEXT_NAMES, *(path[0] for path in self.paths)} - (
+            HEADERS_ONLY - self.taken
+        )
+
+    @cached_property
+    def headers(self) -> set[str]:
+        return self.known | HEADERS_ONLY
+
+    @cached_property
+    def chooses_text(self) -> bool:
+        return bool(self.named["text"]) or self.text_key != "text"
 
     @cached_property
     def asks_for_chats(self) -> bool:

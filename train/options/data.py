@@ -25,7 +25,7 @@ class DataOptions(Bounded):
     text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
     """What counts as one document in a plain text file. auto decides file by file."""
     strict: bool = False
-    """Stop at a bad row, an unusable file or an unused key that holds text, instead of naming it and going on."""
+    """Stop at a bad row or an unusable file, instead of naming it and going on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

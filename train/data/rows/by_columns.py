@@ -1,16 +1,20 @@
-"""What the row formats of all stages share: one mapping from keys to roles, and one idea of whose row it is."""
+"""What the row formats of all stages share: which stage a row is for, and why one is refused."""
 
+import re
 from copy import copy
 from typing import Any, ClassVar, Generic, Self
 
 from mindling.train.data.rows.examples import BadRowError, Record
-from mindling.train.data.rows.fields import Fields
-from mindling.train.data.rows.unused import is_metadata
+from mindling.train.data.rows.fields import Fields, leaves
+from mindling.train.data.rows.markers import names_a_role
+from mindling.train.data.rows.unused import UnusedKeys, holds_sentences, is_metadata
 from mindling.train.options.columns import LOOSE_TEXT_NAMES, Columns, plain_name
 
 KINDS = {"pretrain": "text for pretraining", "sft": "a chat", "dpo": "a preference pair"}
 OTHER_STAGE = "; use train/"
-TITLES = ("title", "标题")
+TITLES = ("title", "headline", "标题")
+SPEAKER_HINT = re.compile(r"(?i)\b(roles?|from)$|speaker|sender|is_?send|talker|participant|角色|说话|发言|发送")
+EXPORT_CURE = 'To turn such an export into chats, see "Exports from chat apps" in docs/chat.md'
 
 
 class ByColumns(Generic[Record]):
@@ -28,9 +32,22 @@ class ByColumns(Generic[Record]):
     def parse(self, row: Any) -> Record:
         return self.parse_fields(Fields.of_row(row, self.columns))
 
-    def parse_plain(self, row: Any) -> Record | None:
-        """A short cut for the commonest row, in which no key can be left over. None for any other."""
-        return None
+    def read(self, row: Any, unused: UnusedKeys) -> Record:
+        """Parse a row, and account for the keys that it leaves: labels are counted, and sentences are refused."""
+        fields = Fields.of_row(row, self.columns)
+        record = self.parse_fields(fields)
+        if not (left := [(key, value) for key, value in fields.leftovers() if not is_metadata(key, value)]):
+            return record
+        # A copy of something that was used, such as the prompt, is no loss.
+        used = "\n".join(["", *self.texts(record), ""])
+        lost = [key for key, value in left if self.must_use(key, value) and value.strip() not in used]
+        if lost:
+            raise self._unused_sentences(list(dict.fromkeys(lost)))
+        unused.add({key: 1 for key, value in left if not (isinstance(value, str) and f"\n{value.strip()}\n" in used)})
+        return record
+
+    def must_use(self, key: str, value: Any) -> bool:
+        return holds_sentences(key, value)
 
     def parse_fields(self, fields: Fields) -> Record:
         """Take from `fields` what the record needs."""
@@ -45,13 +62,48 @@ class ByColumns(Generic[Record]):
 
     def wrong_kind(self, fields: Fields) -> BadRowError:
         """All stages judge a row's kind alike, so the one that is named here never sends the row on."""
-        if (stage := stage_for(fields)) in (None, self.stage):
+        stage, kind, found = stage_for(fields), KINDS[self.stage], fields.keys_found()
+        if stage in (None, "pretrain"):
+            for key, value in fields.left.items():
+                if isinstance(value, list) and value and names_a_role(value[0]):
+                    flag = self.columns.flag(f"messages={key}")
+                    return BadRowError(f"the row has messages under the unusual key {key!r}; add {flag}")
+            if speaker := next((key for key, _ in leaves("", fields.left) if SPEAKER_HINT.search(key)), None):
+                return BadRowError(
+                    f"the row names a speaker in {speaker.rpartition('.')[2]!r}, but is no whole chat in a known "
+                    f"layout, as is usual in what chat apps export ({found}). {EXPORT_CURE}"
+                )
+        if stage and stage != self.stage:
+            cure = f"; to train on it here, add {self.columns.flag(*words)}" if (words := self._as_own(fields)) else ""
+            return BadRowError(
+                f"the row is {KINDS[stage]}, not {kind} ({found}){OTHER_STAGE}{stage}.py, or --stage {stage}{cure}"
+            )
+        if self.stage != "pretrain" and stage is None and (asked := fields.keys_of("prompt")):
+            needed = f"an answer to its {asked[0]!r}, and that is missing or empty"
+        else:
             needed = " and ".join(map(repr, self.needs))
-            if "response" in self.needs and stage is None and (asked := fields.keys_of("prompt")):
-                needed = f"an answer to its {asked[0]!r}, and that is missing or empty"
-            return BadRowError(f"the row is not {KINDS[self.stage]}: it needs {needed} ({fields.keys_found()})")
+        roles = " ".join(f"{role}=KEY" for role in self.needs)
+        roles += ", or for chats prompt=KEY response=KEY" if self.stage == "pretrain" else ""
         return BadRowError(
-            f"the row is {KINDS[stage]}, not {KINDS[self.stage]}{OTHER_STAGE}{stage}.py, or --stage {stage}"
+            f"the row is not {kind}: it needs {needed} ({found}). For other keys, use --columns {roles}"
+        )
+
+    def _as_own(self, fields: Fields) -> list[str]:
+        """The `--columns` with which SFT takes a pair's better answer, and pretraining a chat's words."""
+        stages = self.stage, stage_for(fields)
+        if stages == ("sft", "dpo"):
+            return [f"response={key}" for key in fields.keys_of("chosen")] or ["rejected="]
+        if stages == ("pretrain", "sft"):
+            return [f"{role}={key}" for role in ("messages", "prompt") for key in fields.keys_of(role)][:1]
+        return []
+
+    def _unused_sentences(self, keys: list[str]) -> BadRowError:
+        roles = "passage=KEY (before the question), input=KEY (after it) or reasoning=KEY"
+        roles = "text=KEY for each key to train on" if self.stage == "pretrain" else roles
+        flag = self.columns.flag(*(f"ignore={key}" for key in (keys if len(keys) <= 8 else "*")))
+        return BadRowError(
+            f"there are sentences under {', '.join(map(repr, keys[:8]))} that training would leave out. "
+            f"If they matter, give --columns {roles}. If not, add {flag}"
         )
 
 
@@ -64,7 +116,7 @@ def stage_for(fields: Fields) -> str | None:
 
 
 def is_exchange(fields: Fields) -> bool:
-    return bool((fields.keys_of("prompt") or fields.keys_of("input")) and reply_role(fields))
+    return bool((fields.keys_of("prompt") or fields.keys_of("input")) and fields.keys_of(reply_role(fields)))
 
 
 def is_tree(fields: Fields) -> bool:
@@ -72,19 +124,21 @@ def is_tree(fields: Fields) -> bool:
     return fields.has("replies") and fields.has("role", "from")
 
 
-def reply_role(fields: Fields) -> str | None:
+def reply_role(fields: Fields) -> str:
     """A short final answer is the reply only where there is no fuller one."""
-    return next((role for role in ("response", "answer") if fields.keys_of(role)), None)
+    return "response" if fields.keys_of("response") else "answer"
 
 
 def text_keys(fields: Fields) -> list[str]:
-    if (keys := fields.keys_of("text")) or fields.columns.text_key != "text":
-        return keys
+    """The keys that make the row a document. One message of a chat is none."""
+    if fields.columns.chooses_text:
+        return fields.keys_of("text")
+    if keys := fields.keys_of("text"):
+        return [] if names_a_role(fields.left) else keys
     loose = [key for key in fields.left if plain_name(key) in LOOSE_TEXT_NAMES][:1]
-    others = [(key, value) for key, value in fields.left.items() if key not in loose and plain_name(key) not in TITLES]
-    return [] if any(is_prose(value) and not is_metadata(key, value) for key, value in others) else loose
-
-
-def is_prose(value: Any) -> bool:
-    """More than a tag or a name."""
-    return isinstance(value, str) and len(value) > 4 and (" " in value or not value.isascii())
+    for key, value in fields.left.items():
+        is_prose = isinstance(value, str) and len(value) > 4 and (" " in value or not value.isascii())
+        is_other_text = is_prose and key not in loose and plain_name(key) not in TITLES and not is_metadata(key, value)
+        if is_other_text or SPEAKER_HINT.search(key):
+            return []
+    return loose

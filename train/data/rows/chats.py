@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,47 +12,59 @@ from mindling.tokenizer.chat import ChatFormat, EncodedTurn
 from mindling.tokenizer.turns import Chat, Message, turns_of
 from mindling.train.data.rows.by_columns import ByColumns, is_exchange, is_tree, reply_role, stage_for, text_keys
 from mindling.train.data.rows.examples import BadRowError, Encoded, LeftOutError, Tokens
+from mindling.train.data.rows.exams import spell_out_options
 from mindling.train.data.rows.fields import Fields
 from mindling.train.data.rows.markers import turns_in
-from mindling.train.data.rows.messages import SPEAKER_KEYS, conversation, joined, tree_of
-from mindling.train.data.rows.prompts import reply_beginning, reply_in, take_prompt, with_input, with_opening
+from mindling.train.data.rows.messages import conversation, read_message
+from mindling.train.data.rows.prompts import (
+    holds_messages,
+    reply_beginning,
+    take_prompt,
+    with_material,
+    with_opening,
+    with_reply,
+)
+from mindling.train.data.rows.thoughts import refuse_broken_thought
 from mindling.train.data.rows.tool_calls import take_tools
 
 LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 class Chats(ByColumns[Chat]):
-    stage, needs = "sft", ("prompt", "response")
+    stage = "sft"
+    needs: ClassVar[tuple[str, ...]] = ("prompt", "response")
 
     def parse_fields(self, fields: Fields) -> Chat:
         if stage_for(fields) == "dpo" and not (fields.named_keys("response") or fields.named_keys("messages")):
             raise self.wrong_kind(fields)
+        fields.take("rejected")
+        spell_out_options(fields)
         if (turns := _take_turns(fields)) is None:
             raise self.wrong_kind(fields)
+        if turns and turns[-1].trained and not turns[-1].reasoning:
+            turns[-1] = replace(turns[-1], reasoning=fields.take_text("reasoning"))
         (messages,) = with_opening(fields, turns)
         replies = [message for message in messages if message.trained]
         if not replies:
             raise BadRowError("the chat has no assistant turn to train on")
         if not any(reply.content.strip() or reply.reasoning or reply.tool_calls for reply in replies):
             raise BadRowError("the assistant says nothing in the chat")
+        for reply in replies:
+            refuse_broken_thought(reply)
         if (label := kto_label(fields)) is not None:
             if not label:
                 raise LeftOutError("labelled false, as bad answers are for KTO (--columns label= trains on them)")
             fields.take("label")
-        last = messages[-1]
-        if fields.keys_of("reasoning") and last.trained and not last.reasoning and "<think>" not in last.content:
-            messages[-1] = replace(last, reasoning=fields.take_text("reasoning"))
+        # Some files also hold the whole exchange as one `text`, in a template of their own.
+        text, openings = str(fields.peek("text")), (turn.content.strip().partition("\n")[0] for turn in messages[-2:])
+        if all(opening in text for opening in openings):
+            fields.take("text")
         return Chat(tuple(messages), take_tools(fields))
 
     def describe(self, row: Any) -> str:
         fields = Fields.of_row(row, self.columns)
-        listed = fields.peek("messages")
         self.parse_fields(fields)
-        name = "a bare list of messages" if isinstance(row, list) else fields.keys_taken()
-        first = listed[0] if isinstance(listed, list) and listed else None
-        if first and not (isinstance(first, dict) and Fields(first, self.columns).has(*SPEAKER_KEYS)):
-            return f"{name}, with no speakers named, so the user and the assistant take turns"
-        return name
+        return "a bare list of messages" if isinstance(row, list) else fields.keys_taken()
 
     def texts(self, record: Chat) -> list[str]:
         return [turn.text for turn in turns_of(record)]
@@ -102,22 +114,31 @@ def kto_label(fields: Fields) -> bool | None:
 
 def _take_turns(fields: Fields) -> list[Message] | None:
     """None if the row is no chat."""
-    beginning = reply_beginning(fields)
+    beginning, role = reply_beginning(fields), reply_role(fields)
     overridden = is_exchange(fields) and (fields.named_keys("prompt") or fields.named_keys("response"))
     if (fields.named_keys("messages") or not overridden) and (listed := fields.take("messages")):
-        turns = with_input(conversation(fields, listed), fields)
+        turns = with_material(conversation(fields, listed), fields)
         if turns and turns[-1].role == "assistant" and not fields.named_keys("response"):
             return turns
     elif is_tree(fields):
-        return tree_of(fields)
+        return read_message(fields)
     elif isinstance(root := fields.peek("prompt"), dict) and "replies" in root:
         return take_prompt(fields)
-    elif is_exchange(fields) or fields.named_keys("response"):
+    elif is_exchange(fields):
         turns = take_prompt(fields)
     else:
-        keys = text_keys(fields)[:1]
-        text = fields.left.get(keys[0]) if keys else None
-        transcript = turns_in(text) if isinstance(text, str) else None
-        return transcript if transcript and fields.pop(*keys) else None
-    reply = fields.take(reply_role(fields) or "response")
-    return joined(turns, reply_in(fields, reply, beginning)) if reply else turns
+        return _take_transcript(fields)
+    if (reply := fields.take(role)) is None:
+        return turns
+    if role == "answer" and isinstance(reply.value, float) and reply.value.is_integer():
+        reply = reply._replace(value=int(reply.value))  # 12.0 is how a column of numbers stores 12.
+    return with_reply(turns, fields, reply, beginning)
+
+
+def _take_transcript(fields: Fields) -> list[Message] | None:
+    """A whole chat under one key: in a text, or in a response that comes with no prompt."""
+    role = "response" if fields.named_keys("response") else "text"
+    keys = (fields.named_keys(role) or text_keys(fields))[:1]
+    value = fields.peek(role) or (fields.left.get(keys[0]) if keys else None)
+    is_chat = holds_messages(value) or (isinstance(value, str) and turns_in(value))
+    return conversation(fields, taken) if is_chat and (taken := fields.pop(*keys)) else None

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from mindling.errors import MindlingError
 from mindling.text import counted
 from mindling.train.data.files.blocks import BlockIds
-from mindling.train.data.rows.advice import Advice, columns_that_read
 from mindling.train.data.rows.by_columns import OTHER_STAGE
 from mindling.train.data.rows.decoding import BLANK
 from mindling.train.data.rows.examples import BadRowError
@@ -32,14 +31,13 @@ def check_sources(reader: "Reader", is_held_out: bool = False) -> Rows:
             raise MindlingError(
                 f"{source.name} is mostly unusable: {len(rows.problems):,} of the {counted(checked, 'row')} checked "
                 f"{'are' if rows.problems[1:] else 'is'} bad. "
-                f"For example, {reader.describe(problem)}.{_advice(reader, problem) or ''}"
+                f"For example, {reader.describe(problem)}."
             )
         if reader.options.strict:
             reader.report(rows.problems)
         if not rows.records and source.size <= SMALLEST_CHECK:
             why = f"all its rows are {next(iter(rows.left_out))}" if rows.left_out else "it holds no rows"
             raise MindlingError(f"{source.name} is empty: {why}. Give a file with data in it.")
-        reader.refuse_unused_text(rows.unused)
         found.unused.add(rows.unused)
         found.left_out += rows.left_out
     if not is_held_out:
@@ -59,8 +57,7 @@ def verdict(reader: "Reader", index: int) -> str | None:
         return problem.reason
     if len(rows.problems) > MOST_STRAY_ROWS and 2 * source.size > reader.blocks.total_bytes:
         return None
-    found = _advice(reader, problem)
-    return problem.reason + (f"; try {found.flag}" if found else "")
+    return problem.reason
 
 
 def first_rows(reader: "Reader", index: int, count: int) -> list[Any]:
@@ -88,17 +85,9 @@ def _typical(problems: list[Problem]) -> Problem:
     return next(problem for problem in problems if problem.reason == reason)
 
 
-def _advice(reader: "Reader", problem: Problem) -> Advice | None:
-    block = reader.blocks.first_ids[problem.source] + problem.offset // reader.blocks.block_bytes
-    line = next(line for line in reader.blocks.stream(block[None]) if line.offset == problem.offset)
-    with suppress(BadRowError):
-        return columns_that_read(reader.decode(line), reader.by_columns) if reader.by_columns else None
-    return None
-
-
 def refuse_absent_keys(reader: "Reader") -> None:
     """A mistyped key of `--columns` would otherwise leave the usual names in force, without a word."""
-    wanted = {plain_name(key.rpartition(".")[2]): key for _, key in reader.columns.given if key}
+    wanted = {plain_name(key.rpartition(".")[2]): key for _, key in reader.columns.given if key not in ("", "*")}
     absent, example = {name for name in wanted if not name.isdigit()}, ""
     for index in range(len(reader.sources)):
         for row in first_rows(reader, index, 10_000) if absent else ():

@@ -9,13 +9,14 @@ import numpy as np
 
 from mindling.tokenizer.bpe import WORD_END, Tokenizer
 from mindling.tokenizer.turns import Message
-from mindling.train.data.rows.by_columns import ByColumns, stage_for, text_keys
+from mindling.train.data.rows.by_columns import TITLES, ByColumns, stage_for, text_keys
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.examples import BadRowError, Encoded, LeftOutError, Tokens, require_text
 from mindling.train.data.rows.fields import Fields, as_text
 from mindling.train.data.rows.markers import markers_around, snippets_of
-from mindling.train.data.rows.messages import conversation, is_named
-from mindling.train.options.columns import Columns
+from mindling.train.data.rows.messages import conversation
+from mindling.train.data.rows.unused import UnusedKeys
+from mindling.train.options.columns import Columns, plain_name
 
 # Where the tokenizer would cut anyway: before a space or a mark that follows a word, or at the start of a line.
 CUT = re.compile(rf"{WORD_END.pattern}|(?<=\n)(?=\S)")
@@ -75,12 +76,17 @@ class Documents(ByColumns[list[str]]):
     def with_columns(self, columns: Columns) -> Self:
         return super().with_columns(replace(columns, text_key=self.text_key))
 
-    def parse_plain(self, row: Any) -> list[str] | None:
+    def read(self, row: Any, unused: UnusedKeys) -> list[str]:
+        """With a short cut for the commonest row, in which no key can be left over."""
         text = row.get(self.text_key) if isinstance(row, dict) and len(row) == 1 and not self.columns.given else None
         # Every marker has a `<` in it, and every template that is looked for here begins with `<` or `[`.
         if isinstance(text, str) and "<" not in text and text[:1] != "[" and text and not text.isspace():
             return [require_text(text, repr(self.text_key))]
-        return None
+        return super().read(row, unused)
+
+    def must_use(self, key: str, value: Any) -> bool:
+        """A document is whole without its title, and without the keys that the user has passed over."""
+        return not self.columns.chooses_text and plain_name(key) not in TITLES and super().must_use(key, value)
 
     def parse_fields(self, fields: Fields) -> list[str]:
         text = self._take_text(fields)
@@ -133,9 +139,9 @@ class Documents(ByColumns[list[str]]):
         parts = []
         for taken in filter(None, map(fields.pop, keys)):
             key, value = taken
-            if isinstance(value, list) and value and isinstance(value[0], dict) and is_named(fields, key):
+            if isinstance(value, list) and value and isinstance(value[0], dict) and self.columns.names(key):
                 parts.append(_as_prose(conversation(fields, taken)))
-            elif is_named(fields, key) or (isinstance(value, list) and all(isinstance(line, str) for line in value)):
+            elif self.columns.names(key) or (isinstance(value, list) and all(isinstance(line, str) for line in value)):
                 parts.append(as_text(value, repr(key)))
             else:
                 parts.append(require_text(value, repr(key)))

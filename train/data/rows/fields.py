@@ -1,11 +1,15 @@
 """Taking a row apart by roles. What no role takes is left over, and can then be named."""
 
+import ast
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from mindling.train.data.rows.examples import BadRowError, json_type, require_text
 from mindling.train.data.rows.markers import turns_in
+from mindling.train.data.rows.unused import holds_sentences
 from mindling.train.options.columns import Columns, plain_name
 
 
@@ -20,11 +24,15 @@ class Fields:
     def __init__(self, value: dict[str, Any], columns: Columns, path: str = "", opened: "list[Fields] | None" = None):
         self.whole, self.columns, self.path = value, columns, path
         self.left = {key: item for key, item in value.items() if item is not None}
+        if columns.named["ignore"]:
+            self.left = {key: item for key, item in self.left.items() if not columns.ignores(path + key)}
         self.spelling, self.by_role = columns.layout(tuple(self.left))
         self.children: dict[str, Self] = {}
         self.opened: list[Fields] = [] if opened is None else opened
         """All the objects of this row that have been looked into."""
         self.opened.append(self)
+        self.options: dict[str, str] = {}
+        """An exam's options by their letters, once they have been taken."""
 
     @classmethod
     def of_row(cls, row: Any, columns: Columns) -> Self:
@@ -62,6 +70,10 @@ class Fields:
         found = self._find(keys[0]) if (keys := self.keys_of(role)) else None
         return found[0].left[found[1]] if found else None
 
+    def put(self, role: str, value: Any) -> None:
+        if found := self._find(self.keys_of(role)[0]):
+            found[0].left[found[1]] = value
+
     def take(self, role: str) -> Taken | None:
         """Several keys for one role become one text, a line for each."""
         if not (keys := self.keys_of(role)):
@@ -78,10 +90,6 @@ class Fields:
     def has(self, *keys: str) -> bool:
         return any(self._spelled(key) is not None for key in keys)
 
-    def had(self, *names: str) -> bool:
-        """Like `has`, before anything was taken."""
-        return any(name in self.spelling for name in names)
-
     def pop(self, *keys: str) -> Taken | None:
         """The first of these keys that is there."""
         for key in keys:
@@ -94,10 +102,10 @@ class Fields:
         return [taken.value for key in keys if (taken := self.pop(key))]
 
     def leftovers(self) -> Iterator[tuple[str, Any]]:
-        """Every value in the row that nothing has taken, under its dotted key."""
-        for fields in self.opened:
+        """Every value in the row that nothing has taken and the user has not dismissed, under its dotted key."""
+        for fields in self.opened if "*" not in self.columns.named["ignore"] else ():
             for key, value in fields.left.items():
-                yield from leaves(fields.path + key, value)
+                yield from (leaf for leaf in leaves(fields.path + key, value) if not self.columns.ignores(leaf[0]))
 
     def keys_taken(self) -> str:
         return ", ".join(
@@ -113,6 +121,11 @@ class Fields:
             return False
         if role in ("chosen", "rejected"):
             return not isinstance(value, bool)
+        if role == "passage":
+            texts = value if isinstance(value, list) else [value]
+            return all(isinstance(text, str) for text in texts) and holds_sentences(key, " ".join(texts))
+        if role == "messages" and isinstance(value, dict):  # One exchange, and not an app's record of a chat.
+            return not any(isinstance(item, list) for item in value.values())
         if role not in ("messages", "history", "tools") or isinstance(value, list | dict) or key == "messages":
             return True
         return isinstance(value, str) and bool(value.lstrip()[:1] in "[{" or turns_in(value))
@@ -161,6 +174,17 @@ def spread(value: Any, paths: list[list[str]]) -> list[Any]:
     if any(len(items) not in (1, count) for items in parts.values()):
         raise BadRowError(f"--columns reaches into lists of different lengths ({', '.join(map(repr, parts))})")
     return [value | {key: items[index % len(items)] for key, items in parts.items()} for index in range(count)]
+
+
+def decoded(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON, or as Python prints it, which is what pandas saves."""
+    if isinstance(value, str) and re.match(r"""\s*[\[{]\s*[\[\]{}("'\d-]""", value):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value, strict=False)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy prints no commas between an array's objects. JSON then turns tuples into lists.
+            return json.loads(json.dumps(ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", value.strip()))))
+    return value
 
 
 def as_text(value: Any, name: str) -> str:

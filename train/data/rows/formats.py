@@ -5,7 +5,6 @@ from typing import Any
 
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.inputs import Inputs, open_inputs
-from mindling.train.data.rows.advice import columns_that_read
 from mindling.train.data.rows.by_columns import stage_for
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import first_rows
@@ -41,7 +40,7 @@ def _likeliest(readers: dict[str, Reader]) -> str:
     reader, scores = readers["sft"], {}
     for stage in readers:
         rows = readers[stage].read(reader.blocks.sample(SAMPLE_BYTES))
-        unused = sum(each.rows for each in rows.unused.values() if each.holds_text)
+        unused = rows.unused.total()
         is_second_choice = stage == "pretrain" and reader.columns.asks_for_chats
         scores[stage] = len(rows.records) + rows.left_out.total(), -unused, not is_second_choice
     if max(scores.values())[0]:
@@ -49,8 +48,7 @@ def _likeliest(readers: dict[str, Reader]) -> str:
     # No stage can. The refusal should come from the one that knows best what is wrong.
     for row in first_rows(reader, 0, 1):
         with suppress(BadRowError):
-            could_be_chat = reader.by_columns and columns_that_read(row, reader.by_columns)
-            return stage_for(Fields.of_row(row, reader.columns)) or ("sft" if could_be_chat else "pretrain")
+            return stage_for(Fields.of_row(row, reader.columns)) or "pretrain"
     return "pretrain"
 
 

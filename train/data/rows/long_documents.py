@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
 from mindling.console import Progress
@@ -12,7 +12,7 @@ from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.documents import pieces_of
 from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.records import Rows
-from mindling.train.data.rows.unused import Unused, UnusedKeys
+from mindling.train.data.rows.unused import UnusedKeys
 
 
 def piece_size(total_bytes: int, max_seq_len: int) -> int:
@@ -29,7 +29,7 @@ def with_long_documents_cut(reader: Reader, piece_bytes: int) -> Reader:
             path = _write_pieces(reader, index, long_lines, piece_bytes)
             files[-1] = replace(source, cut_lines=dict(json.loads(path.with_name("cut.json").read_bytes())))
             unused = json.loads(path.with_name("unused.json").read_bytes())
-            reader.report_unused(UnusedKeys({key: Unused(*each) for key, each in unused.items()}), ())
+            reader.report_unused(UnusedKeys(unused), ())
             size = path.stat().st_size
             piece_files.append(
                 Source(source.name, path, size, source.format, False, False, holds_pieces=True, entry=source.entry)
@@ -63,9 +63,9 @@ def _write_pieces(reader: Reader, index: int, long_lines: list[tuple[int, int]],
                 output.writelines(json.dumps(piece.to_row(), ensure_ascii=False).encode() + b"\n" for piece in pieces)
                 cut.append((start, end))
         target.with_name("cut.json").write_text(json.dumps(cut))
-        target.with_name("unused.json").write_text(json.dumps({key: astuple(each) for key, each in unused.items()}))
+        target.with_name("unused.json").write_text(json.dumps(unused))
 
-    step = f"pieces {piece_bytes, source.size, source.is_plain_text, reader.format, reader.columns}"
+    step = f"pieces 2 {piece_bytes, source.size, source.is_plain_text, reader.format, reader.columns}"
     return cache.cached(source.path, step, write)
 
 

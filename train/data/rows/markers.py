@@ -1,17 +1,20 @@
 """Markers and chat templates that are already in the data. They are read as structure, and never spelled out."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mindling.tokenizer.turns import Message
 from mindling.train.data.rows.examples import require_text
 
+SPEAKER_KEYS = ("role", "from", "speaker", "sender", "角色")
+CALLERS = ("function_call", "tool_call", "tool_use")
 SPEAKERS = {
     **dict.fromkeys(["system", "developer", "系统"], "system"),
     **dict.fromkeys(["user", "human", "prompter", "instruction", "用户", "人类"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai", "response", "助手"], "assistant"),
-    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(CALLERS, "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
+    **dict.fromkeys(["function_call_output", "tool_result"], "tool"),
 }
 END_MARKERS = (
     "<|endoftext|>",
@@ -54,6 +57,14 @@ class Markers(NamedTuple):
 # How MiniMind's files wrap each snippet of a row.
 SPELLINGS = (Markers("<s>", "</s>"), Markers("<|im_start|>", "<|im_end|>"), Markers("", "<|im_end|>"))
 SEPARATOR_LINE = re.compile(r"(?:\r?\n|^)<\|endoftext\|>(?:\r?\n|$)")
+
+
+def names_a_role(value: Any) -> bool:
+    """Whether this is an object that says it is the user's, the assistant's or the like."""
+    return isinstance(value, dict) and any(
+        key.lower() in (*SPEAKER_KEYS, "author") and str(name).strip().lower() in SPEAKERS
+        for key, name in value.items()
+    )
 
 
 def markers_around(text: str) -> Markers | None:

@@ -1,45 +1,66 @@
-"""Reading messages, however a file spells their roles and their text."""
+"""Reading messages, however a file spells their speakers and their content."""
 
-import json
-from contextlib import suppress
+import re
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
-from mindling.text import counted
 from mindling.tokenizer.turns import Message
-from mindling.train.data.rows.by_columns import is_exchange, reply_role
+from mindling.train.data.rows.by_columns import EXPORT_CURE, SPEAKER_HINT, is_exchange, reply_role
 from mindling.train.data.rows.examples import BadRowError, json_type, require_text
-from mindling.train.data.rows.fields import Fields, Taken, as_text, json_text
-from mindling.train.data.rows.markers import SPEAKERS, templated_prompt, turns_in, without_end_marker
-from mindling.train.data.rows.tool_calls import read_calls
-from mindling.train.data.rows.unused import is_metadata
+from mindling.train.data.rows.fields import Fields, Taken, as_text, decoded, json_text
+from mindling.train.data.rows.markers import CALLERS, SPEAKER_KEYS, SPEAKERS, turns_in, without_end_marker
+from mindling.train.data.rows.thoughts import with_one_thought
+from mindling.train.data.rows.tool_calls import ARGUMENT_KEYS, as_one_reply, read_call, read_calls, with_calls_in_order
 from mindling.train.options.columns import plain_name
 
-SPEAKER_KEYS = ("role", "from", "speaker", "sender", "角色")
-CONTENT_KEYS = ("content", "value", "text", "message", "utterance", "内容")
+CONTENT_KEYS = ("content", "value", "text", "message", "msg", "utterance", "parts", "内容")
 TRAINED_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "trainable")
 TEXT_PARTS = ("text", "input_text", "output_text")
+TIME_KEY = re.compile(r"(?i)timestamp|^create|^(date|time|sent_at)$")
 SIDES = ("user", "assistant")
 
 
 def conversation(fields: Fields, taken: Taken) -> list[Message]:
-    """The messages under one of the keys of `fields`. With no speakers named, user and assistant take turns."""
+    """The messages under one of the keys of `fields`, as they are written. `tidied` makes them fit to train on."""
     key, value = taken.key, decoded(taken.value)
     if isinstance(value, str) and (turns := turns_in(value)):
         return turns
     if not isinstance(value, dict | list):
         raise BadRowError(f"{key!r} is {json_type(value)}, not a list of messages")
-    messages: list[Message] = []
-    for item in value if isinstance(value, list) else [value]:
+    items, messages = value if isinstance(value, list) else [value], list[Message]()
+    for item in items:
         if plain := _plain_message(item, fields):
             messages.append(plain)
-            continue
-        for part in item if isinstance(item, list) and len(item) == 2 else [item]:
-            due = SIDES[bool(messages) and messages[-1].role == "user"]
-            if isinstance(part, str):
-                messages.append(Message(due, require_text(part, f"a text in {key!r}")))
-            else:
-                _add(messages, fields.inside(key, part, "a message"), due)
+        elif isinstance(item, list) and len(item) == 2:
+            is_labelled = _role_of(item[0], fields)  # ["user", "Hello"], and not a question with its answer.
+            for role, said in [item] if is_labelled else zip(SIDES, item, strict=True):
+                named = said if isinstance(said, dict) else {"content": said}
+                messages += read_message(fields.inside(key, named, "a message"), _role_of(role, fields))
+        else:
+            one = fields.inside(key, {"content": item} if isinstance(item, str) else item, "a message")
+            messages += read_message(one) or _said_by("", one)
+    if not all(message.role for message in messages):
+        return _by_turns(fields, key, messages)
+    if items[1:] and isinstance(items[0], dict) and isinstance(items[-1], dict) and len(items[0]) > 2:
+        _refuse_newest_first(items[0], items[-1])
+    return messages
+
+
+def tidied(messages: list[Message]) -> list[Message]:
+    return [with_one_thought(each) if each.role == "assistant" else each for each in with_calls_in_order(messages)]
+
+
+def read_message(fields: Fields, speaker: str | None = None) -> list[Message]:
+    """What one object holds: a whole exchange, or a message with its replies. Nothing if it names no speaker."""
+    if not fields.has(*SPEAKER_KEYS) and is_exchange(fields):
+        return _exchange(fields)
+    if not (speaker := _take_speaker(fields) or speaker):
+        return []
+    messages = _said_by(speaker, fields)
+    if (replies := fields.pop("replies")) and isinstance(replies.value, list) and replies.value:
+        best = fields.inside(replies.key, min(replies.value, key=_rank), "a reply")
+        messages += read_message(best, SIDES[speaker == "user"])
     return messages
 
 
@@ -53,72 +74,36 @@ def _plain_message(item: Any, fields: Fields) -> Message | None:
     return Message(role, require_text(text, "a message's content"))
 
 
-def tree_of(fields: Fields) -> list[Message]:
-    """The conversation of a row that is itself the first message."""
-    messages: list[Message] = []
-    _add(messages, fields, "user")
-    return messages
-
-
-def said_by(role: str, fields: Fields, taken: Taken) -> list[Message]:
-    """A text, which `role` says, or one message, or a list of messages."""
-    key, value = taken
-    if isinstance(value, list) and value and all(isinstance(item, str) for item in value) and not is_named(fields, key):
+def _by_turns(fields: Fields, key: str, messages: list[Message]) -> list[Message]:
+    """User and assistant take turns only where nothing in the row could say otherwise."""
+    texts = [message.content for message in messages]
+    if any(message.role for message in messages):
+        raise BadRowError(f"some messages in {key!r} have no speaker; give each a 'role'")
+    names = [found[1] for text in texts if (found := re.match(r"([^\s:：]{1,20})[:：]", text))]
+    if len(names) == len(texts):
+        if turns := turns_in("\n".join(texts)):
+            return turns
+        if any(first == second for first, second in pairwise(names)):
+            raise BadRowError(f"the texts in {key!r} begin with speakers who do not take turns; give each a 'role'")
+    doubts = [each.path + name for each in fields.opened if each.path == f"{fields.path}{key}." for name in each.left]
+    for name, value in fields.left.items():
+        if SPEAKER_HINT.search(name) or (isinstance(value, list) and len(value) == len(texts)):
+            doubts.append(fields.path + name)
+    if doubts:
+        flag = fields.columns.flag(*(f"ignore={name}" for name in dict.fromkeys(doubts)))
         raise BadRowError(
-            f"{key!r} is a list of {counted(len(value), 'text')}, where one is needed; "
-            f"--columns ROLE={key}.0 takes the first, and ROLE={key} joins them".replace(
-                "ROLE", "response" if role == "assistant" else "prompt"
-            )
+            f"the messages have no 'role', and {doubts[0]!r} may say who speaks, as in what chat apps export. "
+            f"{EXPORT_CURE}. Only if the user begins and the two strictly take turns, add {flag}"
         )
-    if isinstance(value, dict) or (isinstance(value, list) and not (value and isinstance(value[0], str))):
-        return conversation(fields, taken)
-    text = as_text(value, repr(key))
-    if role == "assistant":
-        return [Message(role, without_end_marker(text))]
-    return found[0] if (found := templated_prompt(text)) else [Message(role, text)]
+    return [Message(SIDES[i % 2], without_end_marker(text) if i % 2 else text) for i, text in enumerate(texts)]
 
 
-def is_named(fields: Fields, key: str) -> bool:
-    return any(plain_name(key) == plain_name(given) for _, given in fields.columns.given)
-
-
-def decoded(value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value, strict=False)
-    return value
-
-
-def joined(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """The whole conversation. An answer that repeats the prompt, or the end of it, does not double it."""
-    for overlap in range(min(len(prompt), len(answer)), 0, -1):
-        if prompt[-overlap:] == answer[:overlap]:
-            return prompt + answer[overlap:]
-    if not answer or answer[0].role == "assistant":
-        return prompt + answer
-    # The answer is a conversation of its own, of which the prompt is only a summary or a part.
-    return answer if answer[0].role == "system" else [m for m in prompt[:1] if m.role == "system"] + answer
-
-
-def _add(messages: list[Message], fields: Fields, due: str) -> None:
-    """Add what one object holds: a message, a whole exchange, a message with its replies, or more messages."""
-    if not fields.has(*SPEAKER_KEYS):
-        if inner := fields.take("messages"):
-            return messages.extend(conversation(fields, inner))
-        if is_exchange(fields):
-            return messages.extend(_exchange(fields))
-    speaker = _speaker(fields, due)
-    message = _message(fields, speaker)
-    if speaker == "tool_call" and messages and messages[-1].role == "assistant":
-        messages[-1] = replace(messages[-1], tool_calls=messages[-1].tool_calls + message.tool_calls)
-    else:
-        messages.append(message)
-    if (replies := fields.pop("replies")) and isinstance(replies.value, list) and replies.value:
-        best = min(replies.value, key=_rank)
-        fields.left[replies.key] = [reply for reply in replies.value if reply is not best]
-        _add(messages, fields.inside(replies.key, best, "a reply"), SIDES[message.role == "user"])
-    return None
+def _refuse_newest_first(first: dict[str, Any], last: dict[str, Any]) -> None:
+    for key in filter(TIME_KEY.search, first):
+        start, end = str(first[key]), str(last.get(key))
+        # Seconds since 1970 and ISO dates both sort as text.
+        if all(re.match(r"\d{4}-|\d{10}", time) for time in (start, end)) and start > end:
+            raise BadRowError(f"by their {key!r}, the messages stand newest first. {EXPORT_CURE}")
 
 
 def _rank(reply: Any) -> float:
@@ -129,81 +114,100 @@ def _rank(reply: Any) -> float:
 def _exchange(fields: Fields) -> list[Message]:
     system = fields.take_text("system")
     question = "\n".join(filter(None, [fields.take_text("prompt"), fields.take_text("input")]))
-    reply = without_end_marker(fields.take_text(reply_role(fields) or "response"))
+    reply = without_end_marker(fields.take_text(reply_role(fields)))
     opening = [Message("system", system)] if system else []
     return [*opening, Message("user", question), Message("assistant", reply, fields.take_text("reasoning"))]
 
 
-def _speaker(fields: Fields, due: str) -> str:
-    if (taken := fields.pop(*SPEAKER_KEYS)) is None:
-        return due
-    name = plain_name(require_text(taken.value, "a message's role"))
-    for role, speaker in (("system", "system"), ("prompt", "user"), ("response", "assistant")):
-        if name in map(plain_name, fields.columns.named[role]):
-            return speaker
-    if name not in SPEAKERS:
+def _role_of(name: Any, fields: Fields) -> str | None:
+    """The role of a speaker that is usual, or that `--columns` names."""
+    if not isinstance(name, str | int) or len(str(name)) > 100:
+        return None
+    plain = plain_name(str(name))
+    return fields.columns.speakers.get(plain) or ("caller" if plain in CALLERS else SPEAKERS.get(plain))
+
+
+def _take_speaker(fields: Fields) -> str | None:
+    if taken := fields.pop(*SPEAKER_KEYS):
+        if role := _role_of(taken.value, fields):
+            return role
         raise BadRowError(
-            f"a message has the unknown role {name[:40]!r}; use system, user, assistant or tool, "
-            "or name the speakers with --columns prompt=NAME response=NAME"
+            f"a message has the unknown role {str(taken.value)[:40]!r}; use system, user, assistant or tool, "
+            f"or name the speakers with --columns prompt=NAME response=NAME. {EXPORT_CURE}"
         )
-    return name
+    # Under any other key, such as `author`, only a known speaker shows that the key names one.
+    keys = [key for key, value in fields.left.items() if key.lower() not in CONTENT_KEYS and _role_of(value, fields)]
+    if len(keys) == 1 < len(fields.left):
+        return _role_of(fields.left.pop(keys[0]), fields)
+    if len(fields.left) == 1 and (role := _role_of(*fields.left, fields)):  # {"user": "Hello"}
+        fields.left["content"] = fields.left.popitem()[1]
+        return role
+    return None
 
 
-def _message(fields: Fields, speaker: str) -> Message:
-    role = SPEAKERS[speaker]
-    calls = next((taken for key in ("tool_calls", "function_call") if (taken := fields.pop(key)) and taken.value), None)
-    reasoning = fields.take_text("reasoning") if role == "assistant" else ""
+def _said_by(speaker: str, fields: Fields) -> list[Message]:
+    if speaker == "tool":
+        return [_result(fields)]
+    role = "assistant" if speaker == "caller" else speaker
+    content = fields.pop(*fields.named_keys("text"), *CONTENT_KEYS)
+    pieces = _reply_beside_content(fields) if role == "assistant" else []
+    if content:
+        is_call = speaker == "caller" and not any(piece.tool_calls for piece in pieces)
+        pieces += read_calls(fields, content) if is_call else _parts(fields, content)
+    elif not pieces and not fields.keys_of("tools"):
+        raise BadRowError(f"a message has no 'content' ({fields.keys_found()}); name its key with --columns text=KEY")
+    # Anthropic's format has the results of tools among the parts of a user's message.
+    results = [piece for piece in pieces if piece.role == "tool"]
+    whole = as_one_reply([piece for piece in pieces if piece.role != "tool"], separator="")
+    text = without_end_marker(whole.content) if role == "assistant" else whole.content
+    notes = [as_text(found.value, repr(key)) for key in fields.named_keys("input") if (found := fields.pop(key))]
     # A weight between 0 and 1 is not honoured, so it stays behind, to be named.
     marks = fields.pop_all(*(key for key in TRAINED_KEYS if fields.left.get(key, 0) in (0, 1)))
-    taken = fields.pop(*CONTENT_KEYS)
-    if taken is None and not (calls or reasoning or fields.keys_of("tools")):
-        taken = _only_text(fields)
-    if speaker in ("function_call", "tool_call") and taken:
-        calls, taken = taken, None
-    if role == "tool":
-        fields.pop("name")
-        if taken and _is_structured(taken.value):
-            return Message(role, json_text(taken.value, "a tool's result"))
-    notes = [as_text(found.value, repr(key)) for key in fields.named_keys("input") if (found := fields.pop(key))]
-    text = _text(fields, taken) if taken else ""
-    content = "\n".join([without_end_marker(text) if role == "assistant" else text, *notes])
-    if role != "assistant":
-        return Message(role, content)
-    return Message(role, content, reasoning, read_calls(fields, calls) if calls else (), context_only=0 in marks)
+    if role == "assistant":
+        return [replace(whole, content="\n".join([text, *notes]), context_only=0 in marks), *results]
+    if whole.tool_calls or whole.reasoning:
+        raise BadRowError("a message that is not the assistant's has a thought or a tool call")
+    return results if results and not text else [*results, Message(role, "\n".join([text, *notes]))]
 
 
-def _only_text(fields: Fields) -> Taken | None:
-    keys = [key for key, value in fields.left.items() if isinstance(value, str) and not is_metadata(key, value)]
-    keys = fields.named_keys("prompt") or fields.named_keys("response") or keys
-    if len(keys) != 1:
-        raise BadRowError(f"a message has no 'content' or 'value' ({fields.keys_found()})")
-    return fields.pop(*keys)
+def _reply_beside_content(fields: Fields) -> list[Message]:
+    pieces = [Message("assistant", "", thought)] if (thought := fields.take_text("reasoning")) else []
+    listed = [taken for key in ("tool_calls", "function_call") if (taken := fields.pop(key)) and taken.value]
+    if listed:
+        return pieces + read_calls(fields, listed[0])
+    return [*pieces, read_call(fields)] if fields.has("name") and fields.has(*ARGUMENT_KEYS) else pieces
 
 
-def _is_structured(content: Any) -> bool:
-    """Whether a tool's result is data, rather than a text or its parts."""
-    if isinstance(content, list):
-        return not content or not all(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in content)
-    return not isinstance(content, str)
+def _result(fields: Fields) -> Message:
+    call_ids = fields.pop_all("tool_call_id", "tool_use_id", "call_id", "name")
+    if (content := fields.pop(*CONTENT_KEYS, "output", "result")) is None:
+        raise BadRowError(f"a tool's result has no 'content' ({fields.keys_found()})")
+    parts = content.value if isinstance(content.value, list) and content.value else [None]
+    if isinstance(content.value, str) or all(isinstance(p, dict) and p.get("type") in TEXT_PARTS for p in parts):
+        text = "".join(piece.content for piece in _parts(fields, content))
+    else:
+        text = json_text(content.value, "a tool's result")
+    return Message("tool", text, call_ids=tuple(map(str, call_ids[:1])))
 
 
-def _text(fields: Fields, content: Taken) -> str:
+def _parts(fields: Fields, content: Taken) -> list[Message]:
+    """The pieces of a message. Only a tool's result has its own role; the others take their message's."""
     if isinstance(content.value, dict):
         raise BadRowError("a message's content is an object, not a string")
     if not isinstance(content.value, list):
-        return as_text(content.value, "a message's content")
-    return "".join(
-        require_text(part, "a content part")
-        if isinstance(part, str)
-        else _text_of_part(fields.inside(content.key, part, "a content part"))
-        for part in content.value
-    )
+        return [Message("", as_text(content.value, "a message's content"))]
+    parts = ({"text": part} if isinstance(part, str) else part for part in content.value)
+    return [piece for part in parts for piece in _part(fields.inside(content.key, part, "a content part"))]
 
 
-def _text_of_part(part: Fields) -> str:
+def _part(part: Fields) -> list[Message]:
     kind = require_text(taken.value, "a content part's type") if (taken := part.pop("type")) else "text"
-    if kind not in TEXT_PARTS:
-        raise BadRowError(
-            f"a message has a part of type {kind[:40]!r}; the model reads only text, so remove such parts"
-        )
-    return require_text(taken.value if (taken := part.pop("text", "value")) else None, "a content part's text")
+    if kind in CALLERS:
+        return read_calls(part, taken) if (taken := part.pop("value")) else [read_call(part)]
+    if kind == "tool_result":
+        return [_result(part)]
+    if kind in ("thinking", "reasoning"):
+        return [Message("", "", require_text(next(iter(part.pop_all(kind, "text", "value")), None), "a thought"))]
+    if kind not in TEXT_PARTS and not part.has("text"):
+        raise BadRowError(f"a message has a part of type {kind[:40]!r}; the model reads only text, so remove it")
+    return [Message("", require_text(next(iter(part.pop_all("text", "value")), None), "a content part's text"))]

@@ -12,10 +12,18 @@ from mindling.tokenizer.turns import Chat, Message, turns_of
 from mindling.train.data.rows.by_columns import ByColumns, reply_role, stage_for
 from mindling.train.data.rows.chats import Chats, fit, kto_label, length, loses_its_end
 from mindling.train.data.rows.examples import BadRowError, Encoded, json_type
+from mindling.train.data.rows.exams import spell_out_options
 from mindling.train.data.rows.fields import Fields, Taken
 from mindling.train.data.rows.markers import turns_in
-from mindling.train.data.rows.messages import conversation, joined
-from mindling.train.data.rows.prompts import reply_beginning, reply_in, take_prompt, with_input, with_opening
+from mindling.train.data.rows.messages import conversation
+from mindling.train.data.rows.prompts import (
+    joined,
+    reply_beginning,
+    take_prompt,
+    with_material,
+    with_opening,
+    with_reply,
+)
 from mindling.train.data.rows.tool_calls import take_tools
 
 
@@ -37,6 +45,7 @@ class Preferences(ByColumns[Pair]):
                     "train/sft.py trains on the answers that are labelled true"
                 )
             raise self.wrong_kind(fields)
+        spell_out_options(fields)
         chosen, rejected = with_opening(fields, *_take_sides(fields))
         shared = _shared_prompt_length(chosen, rejected)
         context = [replace(message, context_only=True) for message in chosen[:shared]]
@@ -95,35 +104,34 @@ def _take_sides(fields: Fields) -> list[list[Message]]:
     beginning, answers = reply_beginning(fields), _take_answers(fields)
     prefers_messages = fields.named_keys("messages") or not (fields.has("prompt") or fields.named_keys("prompt"))
     if (prefers_messages or len(answers) == 1) and (listed := fields.take("messages")):
-        prompt = with_input(conversation(fields, listed), fields)
+        prompt = with_material(conversation(fields, listed), fields)
     else:
         prompt = take_prompt(fields)
-    replies = [_side(fields, answer, beginning) for answer in answers]
-    if len(replies) == 2:
-        return [joined(prompt, reply) for reply in replies]
+    if len(answers) == 2:
+        return [_side(prompt, fields, answer, beginning) for answer in answers]
     if not prompt or prompt[-1].role != "assistant":
         raise BadRowError("the pair has no 'chosen'")
-    return [prompt, joined(prompt[:-1], replies[0])]
+    return [prompt, _side(prompt[:-1], fields, answers[0], beginning)]
 
 
 def _take_answers(fields: Fields) -> list[Taken]:
     """Chosen, then rejected. With only the rejected one, the chosen one is the last reply of the messages."""
     if stage_for(fields) != "dpo":
-        ranked = [answer for index in "01" if (answer := fields.pop(f"output.{index}"))]
+        ranked = fields.pop_all("output")[0]
         if len(ranked) < 2:
             raise BadRowError("'output' ranks fewer than two answers")
-        return ranked
-    chosen, rejected = fields.take("chosen") or fields.take(reply_role(fields) or "response"), fields.take("rejected")
+        return [Taken("output", answer) for answer in ranked[:2]]
+    chosen, rejected = fields.take("chosen") or fields.take(reply_role(fields)), fields.take("rejected")
     if rejected is None:
         raise BadRowError("the pair has no 'rejected'")
     return [chosen, rejected] if chosen else [rejected]
 
 
-def _side(fields: Fields, answer: Taken, beginning: str | None) -> list[Message]:
+def _side(prompt: list[Message], fields: Fields, answer: Taken, beginning: str | None) -> list[Message]:
     if not isinstance(answer.value, str | dict | list):  # A number here is usually an index.
         raise BadRowError(f"{answer.key!r} is {json_type(answer.value)}, not a string or messages")
     whole = turns_in(answer.value) if isinstance(answer.value, str) else None
-    return whole or reply_in(fields, answer, beginning)
+    return joined(prompt, whole) if whole else with_reply(prompt, fields, answer, beginning)
 
 
 def _shared_prompt_length(chosen: list[Message], rejected: list[Message]) -> int:

@@ -18,7 +18,7 @@ from mindling.train.data.rows.checking import check_sources, verdict
 from mindling.train.data.rows.decoding import BLANK, decode_line
 from mindling.train.data.rows.documents import Piece
 from mindling.train.data.rows.examples import BadRowError, LeftOutError, RowFormat
-from mindling.train.data.rows.fields import Fields, spread
+from mindling.train.data.rows.fields import spread
 from mindling.train.data.rows.records import Problem, Rows
 from mindling.train.data.rows.unused import UnusedKeys
 from mindling.train.options.data import DataOptions
@@ -100,13 +100,7 @@ class Reader:
     def _parse(self, row: Any, unused: UnusedKeys) -> Any:
         if self.by_columns is None:
             return self.format.parse(row)
-        if (plain := self.by_columns.parse_plain(row)) is not None:
-            return plain
-        fields = Fields.of_row(row, self.by_columns.columns)
-        record = self.by_columns.parse_fields(fields)
-        if any(each.left for each in fields.opened):
-            unused.count(fields, lambda: self.format.texts(record), as_text=self.by_columns.stage == "pretrain")
-        return record
+        return self.by_columns.read(row, unused)
 
     @property
     def files(self) -> list[Source]:
@@ -136,18 +130,11 @@ class Reader:
 
     def report_unused(self, unused: UnusedKeys, left_out: Collection[str], every_process: bool = False) -> None:
         """Name each key and each reason once, when it is first met."""
-        self.refuse_unused_text(unused)
         new = UnusedKeys({key: found for key, found in unused.items() if key not in self.named})
         lines = [*new.lines(), *(f"Left out   rows that are {why}" for why in left_out if why not in self.named)]
         self.named |= {*new, *left_out}
         if lines:
             say("\n".join(lines), every_process=every_process)
-
-    def refuse_unused_text(self, unused: UnusedKeys) -> None:
-        for key, found in unused.items():
-            if self.options.strict and found.holds_text:
-                cure = f"Use it with {found.cure}, or leave" if found.cure else "Leave"
-                raise MindlingError(f"The key {key!r} holds text that training does not use. {cure} out --strict.")
 
     def report(self, problems: Sequence[Problem]) -> None:
         """Name bad rows on screen, or under `--strict` stop at the first."""

@@ -1,4 +1,4 @@
-"""GRPO's rows: a prompt in any layout, with whatever a reward function may need in order to judge a reply to it."""
+"""Rows that are put to a model: a question, and for GRPO whatever a reward may need in order to judge a reply."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,16 +8,37 @@ import numpy as np
 
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.chat import ChatFormat
-from mindling.tokenizer.turns import Chat, turns_of
-from mindling.train.data.rows.by_columns import ByColumns, stage_for
+from mindling.tokenizer.turns import Chat, Message, turns_of
+from mindling.train.data.rows.by_columns import ByColumns, stage_for, text_keys
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.examples import BadRowError, Encoded, Tokens
-from mindling.train.data.rows.fields import Fields
+from mindling.train.data.rows.exams import spell_out_options
+from mindling.train.data.rows.fields import Fields, as_text
+from mindling.train.data.rows.messages import conversation
 from mindling.train.data.rows.preferences import Preferences
-from mindling.train.data.rows.prompts import before_last_reply
-from mindling.train.data.rows.questions import Questions
+from mindling.train.data.rows.prompts import before_last_reply, take_prompt, with_material, with_opening
+from mindling.train.data.rows.tool_calls import take_tools
 
 SHORTEST_REPLY = 2
+
+
+class Questions(Chats):
+    """A chat of any layout without its last reply, or a question by itself."""
+
+    needs = ("prompt",)
+
+    def parse_fields(self, fields: Fields) -> Chat:
+        spell_out_options(fields)
+        listed = fields.take("messages")
+        turns = with_material(conversation(fields, listed), fields) if listed else take_prompt(fields)
+        if not turns and (text := fields.pop(*text_keys(fields))):
+            turns = [Message("user", as_text(text.value, repr(text.key)))]
+        if not turns:
+            raise self.wrong_kind(fields)
+        for role in ("reasoning", "response", "answer", "chosen", "rejected"):
+            fields.take(role)
+        chat = Chat(tuple(with_opening(fields, turns)[0]), take_tools(fields))
+        return before_last_reply(chat) if turns[-1].role == "assistant" else chat
 
 
 class Task(NamedTuple):
@@ -39,6 +60,7 @@ class Tasks(ByColumns[Task]):
     stage, needs = "sft", ("prompt",)
 
     def parse_fields(self, fields: Fields) -> Task:
+        spell_out_options(fields)
         given = fields.take("answer") or fields.pop("gt", "reward_model.ground_truth")  # MiniMind's and verl's names.
         prompt, reply = self._take_prompt(fields)
         if not any(message.role == "user" and message.content.strip() for message in prompt.messages):

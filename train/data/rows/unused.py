@@ -1,17 +1,14 @@
-"""The keys that training does not use, so that they can be named."""
+"""The keys that training does not use. Metadata is passed over, labels are named, and sentences must not be lost."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from mindling.console import shell_command
-from mindling.train.data.rows.fields import Fields
-from mindling.train.data.rows.markers import SPEAKERS
-from mindling.train.options.columns import LOOSE_TEXT_NAMES, plain_name
+from mindling.train.options.columns import plain_name
 
-MOST_KEYS, KEYS_SHOWN = 200, 12
+MOST_KEYS, KEYS_SHOWN, LONGEST_LABEL = 200, 12, 200
 METADATA_NAME = re.compile(
     r"(.*_)?(ids?|uuid|uid|idx|index|url|uri|link|date|time|timestamp|created|updated|hash|md5|sha\d*)|.*_at"
     r"|no\.?|#|unnamed:_\d+|__index_level_\d+__|lang|language|licen[sc]e|source|split|version"
@@ -20,49 +17,40 @@ METADATA_NAME = re.compile(
 METADATA_VALUE = re.compile(
     r"https?://\S+|\d{4}[-/年]\d\d?[-/月]\d\d?日?([T ][\d:.+Z-]+)?|[0-9a-f]{8}-?([0-9a-f]{4}-?){3}[0-9a-f]{12,}"
 )
+LABEL_NAME = re.compile(
+    r"(.*[._])?((sub_?)?categor(y|ies)|topics?|subject|tags?|keywords|type|licen[sc]e|authors?|file_?(name|path)?|path)"
+    r"|分类|类别|标签|主题|来源|作者"
+)
+METADATA_OBJECTS = ("meta", "metadata", "extra_info")
+# Scripts that put no spaces between words: Thai, Japanese and Chinese.
+UNSPACED, CHARACTERS_IN_A_WORD = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]"), 3
+WORD = re.compile(r"[^\W\d_]\S*")
 
 
-@dataclass(frozen=True)
-class Unused:
-    rows: int
-    holds_text: bool
-    cure: str | None
-    """The whole `--columns` that would use the key, to be pasted. None for the other branches of a tree of replies."""
+class UnusedKeys(Counter[str]):
+    """In how many rows each key is unused."""
 
-
-class UnusedKeys(dict[str, Unused]):
-    def count(self, fields: Fields, used_texts: Callable[[], list[str]], as_text: bool) -> None:
-        """Note what is left in a row. A copy of something that was used, such as the prompt, is no loss."""
-        left = [(key, value) for key, value in fields.leftovers() if not is_metadata(key, value)]
-        if not left:
-            return
-        # A chat's texts begin with a line that names the speaker.
-        used = {each.strip() for text in used_texts() for each in ((text,) if as_text else text.split("\n", 1))}
-        with_text = {key for key, value in left if isinstance(value, str) and value.strip() not in used}
-        for key in dict.fromkeys(key for key, value in left if key in with_text or not isinstance(value, str)):
-            cure = self[key].cure if key in self else _columns_that_use(key, fields, as_text)
-            self._add(key, Unused(1, key in with_text, cure))
-
-    def add(self, other: "UnusedKeys") -> None:
-        for key, unused in other.items():
-            self._add(key, unused)
+    def add(self, other: Mapping[str, int]) -> None:
+        for key, rows in other.items():
+            if key in self or len(self) < MOST_KEYS:  # The keys may themselves be data.
+                self[key] += rows
 
     def lines(self, counted: bool = False) -> Iterator[str]:
-        """Those with text come first."""
-        keys = sorted(self, key=lambda key: not self[key].holds_text)
-        for key in keys[:KEYS_SHOWN]:
-            rows = f" (rows: {self[key].rows:,})" if counted else ""
-            cure = f"; {self[key].cure} would train on it" if self[key].cure else ""
-            yield f"Not used   the key {key[:80]!r}{rows}{cure}"
-        if keys[KEYS_SHOWN:]:
-            more = len(keys) - KEYS_SHOWN
+        for key, rows in list(self.items())[:KEYS_SHOWN]:
+            yield f"Not used   the key {key[:80]!r}" + (f" (rows: {rows:,})" if counted else "")
+        if (more := len(self) - KEYS_SHOWN) > 0:
             yield f"Not used   {more} more key{'s' * (more > 1)}; `mindling inspect --json` lists them"
 
-    def _add(self, key: str, new: Unused) -> None:
-        if old := self.get(key):
-            self[key] = Unused(old.rows + new.rows, old.holds_text or new.holds_text, old.cure)
-        elif len(self) < MOST_KEYS * (1 + new.holds_text):  # The keys may themselves be data.
-            self[key] = new
+
+def holds_sentences(key: str, value: Any) -> bool:
+    """Six words, or more than one with a sentence's ending. A category or a file's name is a label all the same."""
+    if not isinstance(value, str) or plain_name(key.partition(".")[0]) in METADATA_OBJECTS:
+        return False
+    if len(value) <= LONGEST_LABEL and LABEL_NAME.fullmatch(plain_name(key)):
+        return False
+    spaced, characters = UNSPACED.subn(" ", value[:1000])
+    words = len(WORD.findall(spaced)) + characters / CHARACTERS_IN_A_WORD
+    return words >= 6 or (words > 1 and value.rstrip().endswith(tuple(".?!。？！")))
 
 
 def is_metadata(key: str, value: Any) -> bool:
@@ -70,33 +58,11 @@ def is_metadata(key: str, value: Any) -> bool:
     if not isinstance(value, str):
         return _has_metadata_name(key)
     is_short = len(value) <= 100 and value.isascii() and value.count(" ") <= 2
-    return (is_short and _has_metadata_name(key)) or bool(METADATA_VALUE.fullmatch(value))
+    is_tag = is_short and _has_metadata_name(key) and not (" " in value and value.endswith((".", "?", "!")))
+    return is_tag or bool(METADATA_VALUE.fullmatch(value))
 
 
 @lru_cache(4096)
 def _has_metadata_name(key: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.rpartition(".")[2])
     return not name or bool(METADATA_NAME.fullmatch(plain_name(name)))
-
-
-def _columns_that_use(key: str, fields: Fields, as_text: bool) -> str | None:
-    columns, (outer, _, inner) = fields.columns, key.rpartition(".")
-    if as_text:
-        names = [*columns.usual["text"], *LOOSE_TEXT_NAMES]
-        own = [f"text={name}" for name in fields.whole if plain_name(name) in names and name not in fields.left]
-        if own or columns.named["text"]:
-            return shell_command(["--columns", *dict.fromkeys([f"text={key}", *own, *columns.words])])
-    if "replies" in key.split("."):
-        return None
-    if outer == "output" and inner.isdigit():  # One of several ranked answers.
-        return shell_command(["--columns", *columns.words, "chosen=output.0", f"rejected={key}"])
-    replies = [name for role in ("response", "answer") for name in fields.by_role.get(role, ())]
-    if key in replies:  # As an input, it would give the answer away.
-        used = [f"response={name}" for name in replies if name not in fields.left]
-        return shell_command(["--columns", *dict.fromkeys([*columns.words, *used, f"response={key}"])])
-    holders = [each for each in fields.opened if each.path == f"{outer}." and inner in each.left]
-    speaker = next(
-        (str(each.whole[each.spelling[name]]) for each in holders for name in ("role", "from") if each.had(name)), None
-    )
-    role = "reasoning" if SPEAKERS.get(plain_name(speaker or "")) == "assistant" else "input"
-    return shell_command(["--columns", *columns.words, f"{role}={inner if speaker else key}"])
