@@ -22,7 +22,7 @@ USUAL_NAMES = {
     "response": "output completion response solution reply assistant target targets 回答 回复 答 输出 助手",
     "history": "history chat_history 历史 历史对话",
     "messages": "conversations messages conversation dialog dialogue chat turns 对话",
-    "chosen": "chosen chosen_response response_chosen preferred_output 较好回答",
+    "chosen": "chosen chosen_response response_chosen chosen_messages preferred_output 较好回答",
     "rejected": "rejected rejected_response response_rejected rejected_messages non_preferred_output 较差回答",
     "answer": "answer final_answer ground_truth correct_answer answerkey 答案 正确答案 "
     "answers responses outputs completions a",
@@ -31,9 +31,7 @@ USUAL_NAMES = {
     "ignore": "",
 }
 # These head a table's column, but in JSON they may as well hold all the rows, as in {"questions": [...]}.
-HEADERS_ONLY = {
-    *["instructions", "prompts", "questions", "queries", "q", "answers", "responses", "outputs", "completions", "a"]
-}
+HEADERS_ONLY = "instructions prompts questions queries q answers responses outputs completions a"
 # These are the text only in a row that holds no other prose, since they also name one half of an exchange.
 LOOSE_TEXT_NAMES = ("content", "raw_content", "document", "article", "body", "story", "code", "内容", "文章")
 ROLES_IN_A_MESSAGE = ("system", "prompt", "input", "reasoning", "response")
@@ -140,16 +138,14 @@ class Columns:
         return [plain_name(key).split(".") for key in used if "." in key]
 
     @cached_property
-    def known(self) -> set[str]:
+    def headers(self) -> set[str]:
         """Every name that means something at the top of a row."""
         names = [name for table in (self.usual, self.named) for names in table.values() for name in names]
-        return {*map(plain_name, names), *LOOSE_TEXT_NAMES, *(path[0] for path in self.paths)} - (
-            HEADERS_ONLY - self.taken
-        )
+        return {*map(plain_name, names), *LOOSE_TEXT_NAMES, *(path[0] for path in self.paths)}
 
     @cached_property
-    def headers(self) -> set[str]:
-        return self.known | HEADERS_ONLY
+    def known(self) -> set[str]:
+        return self.headers - (set(HEADERS_ONLY.split()) - self.taken)
 
     @cached_property
     def chooses_text(self) -> bool:

@@ -63,36 +63,41 @@ class ByColumns(Generic[Record]):
     def wrong_kind(self, fields: Fields) -> BadRowError:
         """All stages judge a row's kind alike, so the one that is named here never sends the row on."""
         stage, kind, found = stage_for(fields), KINDS[self.stage], fields.keys_found()
-        if stage in (None, "pretrain"):
-            for key, value in fields.left.items():
-                if isinstance(value, list) and value and names_a_role(value[0]):
-                    flag = self.columns.flag(f"messages={key}")
-                    return BadRowError(f"the row has messages under the unusual key {key!r}; add {flag}")
-            if speaker := next((key for key, _ in leaves("", fields.left) if SPEAKER_HINT.search(key)), None):
-                return BadRowError(
-                    f"the row names a speaker in {speaker.rpartition('.')[2]!r}, but is no whole chat in a known "
-                    f"layout, as is usual in what chat apps export ({found}). {EXPORT_CURE}"
-                )
+        if stage in (None, "pretrain") and (cause := self._unknown_chat(fields)):
+            return BadRowError(cause)
         if stage and stage != self.stage:
-            cure = f"; to train on it here, add {self.columns.flag(*words)}" if (words := self._as_own(fields)) else ""
+            cure = f"; {self.columns.flag(*words)} trains on it here" if (words := self._as_own(fields)) else ""
             return BadRowError(
                 f"the row is {KINDS[stage]}, not {kind} ({found}){OTHER_STAGE}{stage}.py, or --stage {stage}{cure}"
             )
-        if self.stage != "pretrain" and stage is None and (asked := fields.keys_of("prompt")):
+        needed, roles = " and ".join(map(repr, self.needs)), " ".join(f"{role}=KEY" for role in self.needs)
+        if self.stage == "pretrain":
+            roles += ", or for chats prompt=KEY response=KEY,"
+        elif fields.options and (labels := fields.keys_of("label")):
+            flag = self.columns.flag(f"answer={labels[0]}")
+            return BadRowError(f"the row has an exam's options, but no 'answer'; {flag} takes its label for that")
+        elif asked := fields.keys_of("prompt"):
             needed = f"an answer to its {asked[0]!r}, and that is missing or empty"
-        else:
-            needed = " and ".join(map(repr, self.needs))
-        roles = " ".join(f"{role}=KEY" for role in self.needs)
-        roles += ", or for chats prompt=KEY response=KEY" if self.stage == "pretrain" else ""
-        return BadRowError(
-            f"the row is not {kind}: it needs {needed} ({found}). For other keys, use --columns {roles}"
-        )
+        return BadRowError(f"the row is not {kind}: it needs {needed} ({found}); --columns {roles} names other keys")
+
+    def _unknown_chat(self, fields: Fields) -> str | None:
+        others = {key: value for key, value in fields.left.items() if key not in fields.keys_of("prompt")}
+        for key, value in others.items():
+            if isinstance(value, list) and value and names_a_role(value[0]):
+                return f"the row's messages are under an unusual key; {self.columns.flag(f'messages={key}')} reads them"
+        if speaker := next((key for key, _ in leaves("", others) if SPEAKER_HINT.search(key)), None):
+            return (
+                f"the row names a speaker in {speaker.rpartition('.')[2]!r}, but is no whole chat in a known layout, "
+                f"as is usual in what chat apps export ({fields.keys_found()}). {EXPORT_CURE}"
+            )
+        return None
 
     def _as_own(self, fields: Fields) -> list[str]:
         """The `--columns` with which SFT takes a pair's better answer, and pretraining a chat's words."""
         stages = self.stage, stage_for(fields)
         if stages == ("sft", "dpo"):
-            return [f"response={key}" for key in fields.keys_of("chosen")] or ["rejected="]
+            is_chat = fields.keys_of("messages") or is_exchange(fields)
+            return [f"response={key}" for key in fields.keys_of("chosen")] or ["rejected="] * bool(is_chat)
         if stages == ("pretrain", "sft"):
             return [f"{role}={key}" for role in ("messages", "prompt") for key in fields.keys_of(role)][:1]
         return []
@@ -103,7 +108,7 @@ class ByColumns(Generic[Record]):
         flag = self.columns.flag(*(f"ignore={key}" for key in (keys if len(keys) <= 8 else "*")))
         return BadRowError(
             f"there are sentences under {', '.join(map(repr, keys[:8]))} that training would leave out. "
-            f"If they matter, give --columns {roles}. If not, add {flag}"
+            f"If they matter, give --columns {roles}. If not, {flag} dismisses them"
         )
 
 

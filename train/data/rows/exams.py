@@ -40,9 +40,7 @@ def with_options(question: str, options: dict[str, str]) -> str:
 
 def _take_columns(fields: Fields) -> dict[str, Any]:
     """Options with a key each, such as `A` and `B`, or `option1` and `option2`."""
-    keys = {
-        label: key for key in fields.left if (label := _label_in(key)) and plain_name(key) not in fields.columns.taken
-    }
+    keys = {label: key for key in fields.left if (label := _label_in(key)) and not fields.columns.names(key)}
     if len(keys) < 2 or not keys.keys() & {"B", "1"}:
         return {}
     return {label: fields.left.pop(keys[label]) for label in sorted(keys)}
@@ -74,9 +72,7 @@ def _labelled(key: str, value: Any) -> dict[str, Any]:
             value = {label: found.string[found.end() :] for label, found in own.items() if found}
     options = {label: text for label, text in value.items() if text is not None} if isinstance(value, dict) else {}
     if len(options) < 2 or any(len(label) > 2 or isinstance(text, dict | list) for label, text in options.items()):
-        raise BadRowError(
-            f"{key!r} is not a list of an exam's options; if it is something else, add --columns options="
-        )
+        raise BadRowError(f"{key!r} is not a list of an exam's options; --columns options= leaves it out")
     return options
 
 
@@ -91,7 +87,6 @@ def _answer(answer: Any, options: dict[str, str], listed: Any) -> Any:
         return answer
     if by_position and not by_text:
         return by_position[0]
-    doubt = (
-        "may be an option's text or its position" if by_text else "is no option's text, nor a position from 0 in a list"
-    )
-    raise BadRowError(f"the answer is a number that {doubt}; give the answers as letters")
+    if by_text:
+        raise BadRowError("the answer may be an option's text or its position; give the answers as letters")
+    raise BadRowError("the answer is no option's text, nor a position from 0 in a list; give the answers as letters")

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Self
 
 from mindling.train.data.rows.examples import BadRowError, json_type, require_text
 from mindling.train.data.rows.markers import turns_in
-from mindling.train.data.rows.unused import holds_sentences
 from mindling.train.options.columns import Columns, plain_name
+
+# An id, an address or a file's name, which stands for a passage without being one.
+NAME_OF_A_TEXT = re.compile(r"[!-~]*|.{,100}\.(pdf|docx?|txt|md|html?)")
 
 
 class Taken(NamedTuple):
@@ -123,7 +125,7 @@ class Fields:
             return not isinstance(value, bool)
         if role == "passage":
             texts = value if isinstance(value, list) else [value]
-            return all(isinstance(text, str) for text in texts) and holds_sentences(key, " ".join(texts))
+            return all(isinstance(text, str) for text in texts) and not NAME_OF_A_TEXT.fullmatch(" ".join(texts))
         if role == "messages" and isinstance(value, dict):  # One exchange, and not an app's record of a chat.
             return not any(isinstance(item, list) for item in value.values())
         if role not in ("messages", "history", "tools") or isinstance(value, list | dict) or key == "messages":

@@ -61,10 +61,8 @@ SEPARATOR_LINE = re.compile(r"(?:\r?\n|^)<\|endoftext\|>(?:\r?\n|$)")
 
 def names_a_role(value: Any) -> bool:
     """Whether this is an object that says it is the user's, the assistant's or the like."""
-    return isinstance(value, dict) and any(
-        key.lower() in (*SPEAKER_KEYS, "author") and str(name).strip().lower() in SPEAKERS
-        for key, name in value.items()
-    )
+    keys = value.items() if isinstance(value, dict) else ()
+    return any(key.lower() in (*SPEAKER_KEYS, "author") and str(name).strip().lower() in SPEAKERS for key, name in keys)
 
 
 def markers_around(text: str) -> Markers | None:

@@ -90,10 +90,9 @@ def _by_turns(fields: Fields, key: str, messages: list[Message]) -> list[Message
         if SPEAKER_HINT.search(name) or (isinstance(value, list) and len(value) == len(texts)):
             doubts.append(fields.path + name)
     if doubts:
-        flag = fields.columns.flag(*(f"ignore={name}" for name in dict.fromkeys(doubts)))
         raise BadRowError(
             f"the messages have no 'role', and {doubts[0]!r} may say who speaks, as in what chat apps export. "
-            f"{EXPORT_CURE}. Only if the user begins and the two strictly take turns, add {flag}"
+            f"{EXPORT_CURE}. If the user begins and the two take turns, dismiss that key with the role `ignore`"
         )
     return [Message(SIDES[i % 2], without_end_marker(text) if i % 2 else text) for i, text in enumerate(texts)]
 
@@ -155,7 +154,7 @@ def _said_by(speaker: str, fields: Fields) -> list[Message]:
         is_call = speaker == "caller" and not any(piece.tool_calls for piece in pieces)
         pieces += read_calls(fields, content) if is_call else _parts(fields, content)
     elif not pieces and not fields.keys_of("tools"):
-        raise BadRowError(f"a message has no 'content' ({fields.keys_found()}); name its key with --columns text=KEY")
+        raise BadRowError(f"a message has no 'content' ({fields.keys_found()}); --columns text=KEY names its key")
     # Anthropic's format has the results of tools among the parts of a user's message.
     results = [piece for piece in pieces if piece.role == "tool"]
     whole = as_one_reply([piece for piece in pieces if piece.role != "tool"], separator="")

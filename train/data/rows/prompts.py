@@ -55,12 +55,9 @@ def _refuse_several(role: str, key: str, value: Any) -> None:
                 f"--columns {role}={key}.0 takes the first, and --columns {role}={key} joins them"
             )
     elif isinstance(value, dict) and isinstance(value.get("text"), list):  # SQuAD's answers are all right.
-        raise BadRowError(f"{key!r} has a list of texts; to take the first, add --columns {role}={key}.text.0")
+        raise BadRowError(f"{key!r} has a list of texts; --columns {role}={key}.text.0 takes the first")
     else:
-        raise BadRowError(
-            f"{key!r} is {json_type(value)}, not a text or messages; --columns {role}={key}.KEY reaches into it, "
-            f"and --columns {role}={key} takes it whole, as JSON"
-        )
+        raise BadRowError(f"{key!r} is {json_type(value)}, not a text; --columns {role}={key}.KEY reaches into it")
 
 
 def take_prompt(fields: Fields) -> list[Message]:

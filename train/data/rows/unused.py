@@ -19,7 +19,7 @@ METADATA_VALUE = re.compile(
 )
 LABEL_NAME = re.compile(
     r"(.*[._])?((sub_?)?categor(y|ies)|topics?|subject|tags?|keywords|type|licen[sc]e|authors?|file_?(name|path)?|path)"
-    r"|分类|类别|标签|主题|来源|作者"
+    r"|(.*[._])?source|分类|类别|标签|主题|来源|作者"
 )
 METADATA_OBJECTS = ("meta", "metadata", "extra_info")
 # Scripts that put no spaces between words: Thai, Japanese and Chinese.
@@ -43,14 +43,14 @@ class UnusedKeys(Counter[str]):
 
 
 def holds_sentences(key: str, value: Any) -> bool:
-    """Six words, or more than one with a sentence's ending. A category or a file's name is a label all the same."""
+    """Two words that end as a sentence does, or any six, unless their key says that they are a category or such."""
     if not isinstance(value, str) or plain_name(key.partition(".")[0]) in METADATA_OBJECTS:
-        return False
-    if len(value) <= LONGEST_LABEL and LABEL_NAME.fullmatch(plain_name(key)):
         return False
     spaced, characters = UNSPACED.subn(" ", value[:1000])
     words = len(WORD.findall(spaced)) + characters / CHARACTERS_IN_A_WORD
-    return words >= 6 or (words > 1 and value.rstrip().endswith(tuple(".?!。？！")))
+    if value.rstrip().endswith(tuple(".?!。？！")):
+        return words > 1
+    return words >= 6 and (len(value) > LONGEST_LABEL or not LABEL_NAME.fullmatch(plain_name(key)))
 
 
 def is_metadata(key: str, value: Any) -> bool:
