@@ -53,6 +53,12 @@ RIGHT = {
     "qa.xlsx": TABLE,
     "table_chinese_header.txt": [TEA, RICE],
     "qa_gb18030.csv --encoding gb18030 --columns prompt=ask response=answer": [TEA, RICE],
+    "content_summary.jsonl --columns prompt=content response=summary": [
+        "<user>物品#茶杯*颜色#青$<assistant>[[一只青色的小茶杯。$]]"
+    ],
+    "instances.jsonl --columns input=instances.input response=instances.output": [
+        "<user>写出反义词\n高$<assistant>[[矮$]]"
+    ],
     "question_answer.jsonl": [SEVEN],
     "query_response.jsonl": [GOAT],
     "prompt_response.jsonl": [SEVEN],
@@ -81,10 +87,7 @@ def test_turns_without_roles(inspector):
 @pytest.mark.parametrize(
     ("case", "right"),
     [
-        ("content_summary.jsonl", "<user>物品#茶杯*颜色#青$<assistant>[[一只青色的小茶杯。$]]"),
-        ("instances.jsonl", "<user>写出反义词\n高$<assistant>[[矮$]]"),
         ("output_list.jsonl --stage sft", "<user>List the towns in: Elm and Oak.$<assistant>[[Elm\nOak$]]"),
-        ("qa_gb18030.csv --encoding gb18030", TEA),
         ("rejected_response.jsonl --stage sft", PLUM),
         ("templated_dpo.jsonl --stage sft", PLUM),
         (

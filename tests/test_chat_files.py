@@ -7,7 +7,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import mindling, write_jsonl
+from support import ROOT, mindling, write_jsonl
 
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.examples import BadRowError
@@ -132,7 +132,7 @@ def test_sharegpt_and_openai_tool_calls_are_the_same_chat():
         ({"chosen": MESSAGES, "rejected": MESSAGES}, "train/dpo.py"),
         ({"instruction": "cat", "output": ["a", "b"]}, "'output' is a list of 2 texts"),
         ({"question": "cat", "answer": None}, "an answer to its 'question', and that is missing or empty"),
-        ({"q": "cat", "a": "dog"}, "keys found: 'q', 'a'"),
+        ({"x": "cat", "y": "dog"}, "keys found: 'x', 'y'"),
         ({"messages": "cat"}, "not a list of messages"),
         (MESSAGES[:2], "no assistant turn"),
         ([], "no assistant turn"),
@@ -163,6 +163,8 @@ def test_a_damaged_row_is_either_bad_or_usable(row_format, tokenizer):
     rng = random.Random(0)
     junk = [None, True, 0, 1.5, "", "user", "assistant", "\udc00", "[1]", [], [[]], [None], [{}], {}, {"role": []}]
     rows = [*KINDS.values(), SHAREGPT_TOOLS, OPENAI_TOOLS]
+    rows += [json.loads(path.read_text(encoding="utf-8")) for path in sorted(ROOT.glob("tests/cases/tool_*.jsonl"))]
+    rows += [{"story": "a b", "q": "c", "choices": each, "answer": 1} for each in (["a", "b"], {"A": "a", "B": "b"})]
     if isinstance(row_format, Preferences):
         rows = [row | {"chosen": "a", "rejected": [MESSAGES[2]]} for row in rows if isinstance(row, dict)]
         rows += [{"chosen": MESSAGES, "rejected": MESSAGES[:-1] + MESSAGES[2:3]}, {"input": "a", "output": ["b", "c"]}]

@@ -23,36 +23,49 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "key", "with_it"),
+    ("row", "key", "roles", "with_it"),
     [
-        ({"title": "Cats", "text": "They purr."}, "title", "<>[[Cats\nThey purr.$]]"),
-        ({"content": "They purr.", "about": {"note": "Cats"}}, "about.note", "<>[[Cats\nThey purr.$]]"),
+        ({"lead": "Cats nap.", "text": "They purr."}, "lead", "text=lead text=text", "<>[[Cats nap.\nThey purr.$]]"),
         (
-            {"messages": [CHAT[0], CHAT[1] | {"scratch": "Hm."}]},
+            {"messages": [CHAT[0], CHAT[1] | {"scratch": "Let me see."}]},
             "messages.scratch",
-            "<user>cat?$<assistant>[[<think>\nHm.\n</think>\n\ndog.$]]",
+            "reasoning=scratch",
+            "<user>cat?$<assistant>[[<think>\nLet me see.\n</think>\n\ndog.$]]",
         ),
-        ({"question": "cat?", "choices": ["a", "b"], "answer": "b"}, "choices", "<user>cat?\na\nb$<assistant>[[b$]]"),
-        ({"messages": CHAT, "time": "It was a wet day."}, "time", "<user>cat?\nIt was a wet day.$<assistant>[[dog.$]]"),
+        (
+            {"messages": CHAT, "time": "A wet day."},
+            "time",
+            "passage=time",
+            "<user>A wet day.\ncat?$<assistant>[[dog.$]]",
+        ),
         (
             {"messages": [CHAT[0] | {"file": "A log."}, CHAT[1]]},
             "messages.file",
+            "input=messages.file",
             "<user>cat?\nA log.$<assistant>[[dog.$]]",
         ),
         (
-            {"prompt": "cat?", "hint": "Barks.", "chosen": "dog.", "rejected": "no"},
-            "hint",
-            "<user>cat?\nBarks.$<assistant>[[dog.$]]",
+            {"prompt": "cat?", "about": {"hint": "它会汪汪叫。"}, "chosen": "dog.", "rejected": "no"},
+            "about.hint",
+            "input=about.hint",
+            "<user>cat?\n它会汪汪叫。$<assistant>[[dog.$]]",
         ),
     ],
 )
-def test_an_unused_key_is_named_with_columns_that_use_it(inspector, file, row, key, with_it):
+def test_unused_sentences_are_refused_until_mapped_or_dismissed(inspector, file, row, key, roles, with_it):
     path = file(row | METADATA, row)
-    report = inspector.report(path)
-    assert report["unused_keys"] == {key: 2}
-    flag = pasted("\n".join(report["summary"]))
-    assert flag == pasted(inspector.refusal(path, "--strict"))
-    assert inspector.texts(path, "--strict", *flag)[0] == with_it
+    stage = "--stage", "dpo" if "chosen" in row else "pretrain" if "text" in row else "sft"
+    assert pasted(inspector.refusal(path, *stage)) == ["--columns", f"ignore={key}"]
+    assert inspector.texts(path, "--strict", "--columns", *roles.split())[0] == with_it
+    for dismissed in (key, "*"):
+        assert inspector.texts(path, "--columns", f"ignore={dismissed}")[0] in (EXCHANGE, "<>[[They purr.$]]")
+
+
+def test_labels_and_a_documents_title_are_only_named(inspector, file):
+    labels = {"level": "very hard", "category": "Cats and dogs that live in a town", "meta": {"note": "We made it."}}
+    report = inspector.report(file({"messages": CHAT} | labels | METADATA), "--strict")
+    assert report["unused_keys"] == {"level": 1, "category": 1, "meta.note": 1}
+    assert inspector.report(file({"title": "Why do cats purr?", "text": "To rest."}))["unused_keys"] == {"title": 1}
 
 
 def test_numbers_are_named_but_pass_strict_and_copies_are_no_loss(inspector, file):
@@ -68,18 +81,16 @@ def test_numbers_are_named_but_pass_strict_and_copies_are_no_loss(inspector, fil
 def test_a_run_names_each_key_once_even_one_that_the_first_check_misses(command, tmp_path, file, monkeypatch):
     monkeypatch.setattr("mindling.train.data.rows.checking.LARGEST_CHECK", 500)
     rows = [{"text": text, "topic": "pets"} for text in corpus(200)]
-    rows[77]["footnote"] = "Only here."
+    rows[77]["footnote"] = "rare"
     said = mindling(*command(tmp_path / "run", data_path=file(*rows), val_fraction=0)).err
     assert (said.count("the key 'topic'"), said.count("the key 'footnote'")) == (1, 1)
     assert said.index("'topic'") < said.index("Run folder") < said.index("'footnote'")
-    strict = command(tmp_path / "strict", data_path=file(*rows), strict=True, columns=["text=topic", "text=text"])
-    assert "'footnote' holds text" in mindling(*strict, code=2).err
 
 
 def test_a_key_of_a_long_document_is_named(command, tmp_path, file, monkeypatch):
     monkeypatch.setattr("mindling.train.data.rows.checking.LARGEST_CHECK", 100)
     rows = [{"text": text} for text in corpus(40)]
-    rows[20] = {"text": " ".join(corpus(60)), "preface": "Only here."}
+    rows[20] = {"text": " ".join(corpus(60)), "preface": "rare"}
     for name in ("first", "from the cache"):
         assert (
             "'preface'"
@@ -92,22 +103,29 @@ def test_a_key_of_a_long_document_is_named(command, tmp_path, file, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("row", "expected"),
+    ("row", "roles", "expected"),
     [
-        ({"Q": "cat?", "A": "dog.", "id": "1"}, [EXCHANGE]),
-        ({"log": {"lines": CHAT}}, [EXCHANGE]),
-        ({"data": ["cat?", "dog."]}, [EXCHANGE]),
-        ({"messages": [{"speaker": "Ann", "text": "cat?"}, {"speaker": "Vet", "text": "dog."}]}, [EXCHANGE]),
-        ({"asked by them": "cat?", "we said": "dog."}, [EXCHANGE]),
+        ({"data": ["cat?", "dog."]}, ["messages=data"], [EXCHANGE]),
+        ({"asked by them": "cat?", "we said": "dog."}, ["prompt=asked by them", "response=we said"], [EXCHANGE]),
+        ({"title": "cat?", "summary": "dog."}, ["prompt=title", "response=summary"], [EXCHANGE]),
         (
             {"task": {"instruction": "Echo."}, "cases": [{"input": "a", "output": "b"}, {"input": "c", "output": "d"}]},
+            ["prompt=task.instruction", "input=cases.input", "response=cases.output"],
             ["<user>Echo.\na$<assistant>[[b$]]", "<user>Echo.\nc$<assistant>[[d$]]"],
         ),
     ],
 )
-def test_any_other_layout_is_refused_with_its_keys_and_columns_that_work(inspector, file, row, expected):
+def test_any_other_layout_is_refused_with_its_keys_and_no_guess(inspector, file, row, roles, expected):
+    message = inspector.refusal(path := file(row))
+    assert f"keys found: {', '.join(map(repr, row))}" in message
+    assert set(re.findall(r"\w=(\w+)", message)) == {"KEY"}
+    assert inspector.texts(path, "--columns", *roles) == expected
+
+
+@pytest.mark.parametrize("row", [{"log": CHAT}, {"question": "cat?", "answers": {"text": ["dog.", "a dog."]}}])
+def test_columns_are_suggested_where_they_are_sure(inspector, file, row):
     path = file(row)
-    assert inspector.texts(path, *pasted(inspector.refusal(path))) == expected
+    assert inspector.texts(path, *pasted(inspector.refusal(path))) == [EXCHANGE]
 
 
 def test_columns_override_the_table_and_leave_it_in_force_for_other_rows(inspector, file):
@@ -161,11 +179,10 @@ def test_pretraining_takes_chats_beside_text_only_when_asked(inspector, tmp_path
         assert inspector.documents(*paths, *words) == ["A text.", "cat?\ndog."]
 
 
-def test_a_tree_follows_its_best_replies_and_names_the_others(inspector, file):
+def test_a_tree_follows_its_best_replies(inspector, file):
     replies = [{"role": "assistant", "text": text, "rank": rank} for text, rank in (("bird.", 1), ("dog.", 0))]
     path = file({"message_tree_id": "a", "prompt": {"role": "prompter", "text": "cat?", "replies": replies}})
     assert inspector.texts(path) == [EXCHANGE]
-    assert "prompt.replies.text" in inspector.report(path)["unused_keys"]
 
 
 def test_a_transcript_that_is_asked_about_stays_one_turn():
@@ -222,34 +239,11 @@ def test_a_reply_that_begins_in_its_templated_prompt_is_whole():
 
 
 @pytest.mark.parametrize(
-    ("row", "stage", "expected"),
-    [
-        ({"answer_text": "dog.", "question_text": "cat?"}, "sft", EXCHANGE),
-        ({"rejected_text": "no", "chosen_text": "dog.", "prompt": "cat?"}, "dpo", EXCHANGE),
-        ({"question": "cat?", "answers": {"text": ["dog.", "a dog."]}}, "sft", EXCHANGE),
-        ({"question": "cat?", "answer": {"value": "dog.", "aliases": ["hound"]}}, "sft", EXCHANGE),
-        ({"question": ["cat?", "who?"], "answer": ["dog.", "me."]}, "sft", EXCHANGE),
-        ({"dialogue": "cat?", "summary": "dog."}, "sft", EXCHANGE),
-        ({"text": "cat?", "label": 7}, "sft", "<user>cat?$<assistant>[[7$]]"),
-    ],
-)
-def test_a_guess_follows_the_names_and_shows_its_result(inspector, file, row, stage, expected):
-    message = inspector.refusal(path := file(row), "--stage", stage)
-    assert inspector.texts(path, "--stage", stage, *pasted(message))[0] == expected
-    assert r"'user\ncat?'" in message
-
-
-@pytest.mark.parametrize(
     "other", [{"turns": 1}, {"rejected": False}, {"history": "Smokes."}, {"tools": "hammer"}, {"user": "ann"}]
 )
 def test_a_usual_name_with_another_meaning_is_only_named(inspector, file, other):
     path = file(other | {"input": "cat?", "output": "dog.", "context": float("nan")})
     assert (inspector.texts(path), list(inspector.report(path)["unused_keys"])) == ([EXCHANGE], list(other))
-
-
-def test_the_cure_for_a_second_answer_does_not_put_it_into_the_question(inspector, file):
-    path = file({"problem": "2+2?", "solution": "Add.", "answer": "4"})
-    assert inspector.texts(path, *pasted(inspector.refusal(path, "--strict"))) == ["<user>2+2?$<assistant>[[Add.\n4$]]"]
 
 
 def test_a_function_response_in_a_transcript_is_not_trained():

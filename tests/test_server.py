@@ -8,6 +8,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -22,6 +23,8 @@ from mindling.model.conversation import Conversation
 from mindling.model.folder import load_model
 from mindling.model.sampling import Sampling
 from mindling.serve.engine import BusyError, Engine
+from mindling.serve.schema import ChatBody
+from mindling.tokenizer.turns import turns_of
 
 CAT = {"model": "any", "messages": [user("cat?")], "temperature": 0}
 CONTINUE = {"continue_final_message": True}
@@ -98,6 +101,16 @@ def test_thoughts_come_apart(create, switch):
         == (streamed(chunks, "reasoning_content"), streamed(chunks))
         == expected
     )
+
+
+def test_results_reach_the_model_in_the_order_of_their_calls():
+    row = json.loads((ROOT / "tests" / "cases" / "tool_results_out_of_order.jsonl").read_text())
+    row["messages"][1]["tool_calls"][0]["function"]["arguments"] = json.dumps({"bay": "榆湾"})
+    row["messages"][2]["content"] = "<tool_response>9 metres</tool_response>"
+    prompter = SimpleNamespace(context=64, prepare=lambda chat, *_, **__: [turn.body for turn in turns_of(chat)])
+    _, calls, results = ChatBody(messages=row["messages"][:-1]).prepare(prompter, Sampling())
+    assert re.findall(r'"bay": "(\w+)"', calls) == ["榆湾", "Ash"]
+    assert results == "<tool_response>\n4 metres\n</tool_response>\n<tool_response>\n9 metres\n</tool_response>"
 
 
 def test_a_tool_round_trip(server, create):
