@@ -199,6 +199,7 @@ def test_a_reply_that_only_looks_like_structure_stays_as_it_is(reply):
         ({"question": "?", "A": "a", "B": "b", "answer": "1"}, "no option's text"),
         ({"question": "?", "options": "['a' 'b']", "answer": "A"}, "not a list of an exam's options"),
         ({"question": "?", "options": ["a", "b"], "label": "A"}, "--columns answer=label takes"),
+        ({"question": "?", "answerA": "otter", "answerB": "pike", "answer": "B"}, "text under 'answerA', 'answerB'"),
         ([ASKED, calling("a", "b"), say("tool", "9", tool_call_id="b"), SAID], "ids of the tools' results"),
         ([ASKED, say("function_call", "depth(Elm)")], "'content' is a string that is not valid JSON"),
         ([ASKED, say("assistant", "<think>Hm, so")], "never closed"),
@@ -253,7 +254,8 @@ def test_numbered_options_keep_their_numbers_and_a_pair_gets_its_passage():
         "assistant\n2",
     ]
     pair = {"文章": "狗在叫。", "prompt": "cat?", "chosen": "dog.", "rejected": "no"}
-    assert read(pair, kind=Preferences)[0] == "user\n狗在叫。\ncat?"
+    for sides in ({}, {"chosen": [ASKED, SAID], "rejected": [ASKED, say("assistant", "no")]}):
+        assert read(pair | sides, kind=Preferences) == ["user\n狗在叫。\ncat?", "assistant\ndog.", "assistant\nno"]
 
 
 @pytest.mark.parametrize(

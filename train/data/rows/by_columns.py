@@ -14,6 +14,7 @@ KINDS = {"pretrain": "text for pretraining", "sft": "a chat", "dpo": "a preferen
 OTHER_STAGE = "; use train/"
 TITLES = ("title", "headline", "标题")
 SPEAKER_HINT = re.compile(r"(?i)\b(roles?|from)$|speaker|sender|is_?send|talker|participant|角色|说话|发言|发送")
+OPTIONS_HINT = re.compile(r"(?i)\b((options?|choices?|distractors?|candidates?|endings?|选项)|ans(wer)?_?[a-e\d])\d?\b")
 EXPORT_CURE = 'To turn such an export into chats, see "Exports from chat apps" in docs/chat.md'
 
 
@@ -47,7 +48,8 @@ class ByColumns(Generic[Record]):
         return record
 
     def must_use(self, key: str, value: Any) -> bool:
-        return holds_sentences(key, value)
+        """Sentences, and what may be an exam's options in an unknown layout, however short."""
+        return holds_sentences(key, value) or (isinstance(value, str) and bool(OPTIONS_HINT.search(key)))
 
     def parse_fields(self, fields: Fields) -> Record:
         """Take from `fields` what the record needs."""
@@ -103,12 +105,12 @@ class ByColumns(Generic[Record]):
         return []
 
     def _unused_sentences(self, keys: list[str]) -> BadRowError:
-        roles = "passage=KEY (before the question), input=KEY (after it) or reasoning=KEY"
+        roles = "passage=KEY (before the question), input=KEY (after it), options=KEY or reasoning=KEY"
         roles = "text=KEY for each key to train on" if self.stage == "pretrain" else roles
         flag = self.columns.flag(*(f"ignore={key}" for key in (keys if len(keys) <= 8 else "*")))
         return BadRowError(
-            f"there are sentences under {', '.join(map(repr, keys[:8]))} that training would leave out. "
-            f"If they matter, give --columns {roles}. If not, {flag} dismisses them"
+            f"there is text under {', '.join(map(repr, keys[:8]))} that training would leave out. "
+            f"If it matters, give --columns {roles}. If not, {flag} dismisses it"
         )
 
 

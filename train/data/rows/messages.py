@@ -19,6 +19,7 @@ TRAINED_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "trainabl
 TEXT_PARTS = ("text", "input_text", "output_text")
 TIME_KEY = re.compile(r"(?i)timestamp|^create|^(date|time|sent_at)$")
 SIDES = ("user", "assistant")
+PLAIN_SPEAKERS = {name: SPEAKERS[name] for name in ("system", *SIDES, "human", "gpt")}
 
 
 def conversation(fields: Fields, taken: Taken) -> list[Message]:
@@ -29,11 +30,12 @@ def conversation(fields: Fields, taken: Taken) -> list[Message]:
     if not isinstance(value, dict | list):
         raise BadRowError(f"{key!r} is {json_type(value)}, not a list of messages")
     items, messages = value if isinstance(value, list) else [value], list[Message]()
+    # A pair is a question with its answer, unless all are like ["user", "Hello"].
+    is_labelled = items[1:] and all(isinstance(item, list) and item and _role_of(item[0], fields) for item in items)
     for item in items:
         if plain := _plain_message(item, fields):
             messages.append(plain)
         elif isinstance(item, list) and len(item) == 2:
-            is_labelled = _role_of(item[0], fields)  # ["user", "Hello"], and not a question with its answer.
             for role, said in [item] if is_labelled else zip(SIDES, item, strict=True):
                 named = said if isinstance(said, dict) else {"content": said}
                 messages += read_message(fields.inside(key, named, "a message"), _role_of(role, fields))
@@ -68,8 +70,9 @@ def _plain_message(item: Any, fields: Fields) -> Message | None:
     """A short cut for nearly all messages: a usual role, a text, and nothing else."""
     if not isinstance(item, dict) or len(item) != 2 or fields.columns.given:
         return None
-    role, text = item.get("role"), item.get("content")
-    if role not in ("system", *SIDES) or not isinstance(text, str) or text.rstrip().endswith(">"):
+    speaker, text = item.get("role") or item.get("from"), item.get("content") or item.get("value")
+    role = PLAIN_SPEAKERS.get(speaker) if isinstance(speaker, str) else None
+    if not role or not isinstance(text, str) or text.rstrip().endswith(">"):
         return None
     return Message(role, require_text(text, "a message's content"))
 

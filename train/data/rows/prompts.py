@@ -109,6 +109,9 @@ def joined(prompt: list[Message], answer: list[Message]) -> list[Message]:
             return prompt + answer[overlap:]
     if not answer or answer[0].role == "assistant":
         return prompt + answer
+    asked = [index for index, turn in enumerate(answer) if turn.role == "user"]
+    if len(asked) == 1 and prompt and f"\n{answer[asked[0]].content}\n" in f"\n{prompt[-1].content}\n":
+        answer = [*answer[: asked[0]], prompt[-1], *answer[asked[0] + 1 :]]  # Only the prompt has the passage or input.
     # The answer is a conversation of its own, of which the prompt is only a summary or a part.
     return answer if answer[0].role == "system" else [m for m in prompt[:1] if m.role == "system"] + answer
 

@@ -83,7 +83,8 @@ def _continues(first: Message, second: Message) -> bool:
     """Whether the model would write both without waiting for anything."""
     if not first.role == second.role == "assistant" or first.context_only != second.context_only:
         return False
-    return bool(second.tool_calls) or "<tool_call>" in second.content or not (first.content or first.tool_calls)
+    is_only_a_thought = bool(first.reasoning) and not (first.content or first.tool_calls)
+    return bool(second.tool_calls) or "<tool_call>" in second.content or is_only_a_thought
 
 
 def _with_plain_calls(reply: Message) -> Message:
