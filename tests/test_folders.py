@@ -8,7 +8,6 @@ import datasets
 import pyarrow
 import pyarrow.feather
 import pytest
-from reading import pasted
 from support import corpus, mindling, write_jsonl
 
 PROSE = (
@@ -170,8 +169,9 @@ def test_another_encoding_is_refused_with_a_line_as_the_suggestion_decodes_it(in
 
 def test_a_large_file_in_an_unknown_layout_is_no_stray(inspector, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"question": "a", "answer": "b"}] * 2)
-    write_jsonl(tmp_path / "b.jsonl", [{"q": "a", "a": "b"}] * 50)
-    assert inspector.report(tmp_path, *pasted(inspector.refusal(tmp_path)))["rows"] == 52
+    write_jsonl(tmp_path / "b.jsonl", [{"x": "a", "y": "b"}] * 50)
+    assert "keys found: 'x', 'y'" in inspector.refusal(tmp_path)
+    assert inspector.report(tmp_path, "--columns", "prompt=x", "response=y")["rows"] == 52
 
 
 def test_a_validation_split_that_holds_every_training_row_is_refused(inspector, command, tmp_path):

@@ -50,7 +50,8 @@ RIGHT = {
         f"{BAYS}{results('4 metres', '9 metres')}$<assistant>[[Elm is 4 metres deep and Ash is 9.$]]"
     ],
     "arguments_escaped.jsonl": [
-        f"<user>榆湾几点涨潮？$<assistant>[[{call('tide', '榆湾')}$]]<user>{results('06:10')}$<assistant>[[六点十分。$]]"
+        f"<user>榆湾几点涨潮？$<assistant>[[{call('tide', '榆湾')}$]]"
+        f"<user>{results('06:10')}$<assistant>[[六点十分。$]]"
     ],
     "tool_call_turn_with_name.jsonl": [TIDE],
     "function_call_with_thought.jsonl": [TIDE],

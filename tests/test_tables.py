@@ -8,7 +8,6 @@ from decimal import Decimal
 import openpyxl
 import pyarrow.parquet
 import pytest
-from reading import pasted
 
 ROWS = [
     ["茶怎么泡？", "用热水, 泡三分钟。"],
@@ -98,7 +97,9 @@ def test_one_column_keeps_its_commas(inspector, tmp_path):
 @pytest.mark.parametrize("header", [[], [["What they asked", "What we said"]]])
 def test_without_usual_names_no_row_is_lost(inspector, tmp_path, header):
     (path := tmp_path / "a.csv").write_bytes(table([*header, *ROWS]).encode())
-    assert inspector.texts(path, *pasted(inspector.refusal(path))) == EXPECTED
+    asked, said = header[0] if header else "12"
+    assert f"keys found: {asked!r}, {said!r}" in inspector.refusal(path)
+    assert inspector.texts(path, "--columns", f"prompt={asked}", f"response={said}") == EXPECTED
 
 
 def test_a_workbook_past_a_limit_or_damaged_is_refused(inspector, tmp_path):
