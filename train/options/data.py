@@ -27,7 +27,7 @@ class DataOptions(Bounded):
     max_skipped: Share = 0.05
     """The share of the rows, or of the bytes, that may be skipped as unusable. With more, the data is refused."""
     strict: bool = False
-    """Stop at a bad row, an unusable file or an unused key that holds text, instead of naming it and going on."""
+    """Stop at a bad row or an unusable file, instead of naming it and going on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

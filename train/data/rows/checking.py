@@ -11,7 +11,6 @@ from mindling.text import counted
 from mindling.train.data.convert.text import encoding_advice
 from mindling.train.data.files.blocks import BlockIds, Blocks, Line
 from mindling.train.data.files.inputs import Inputs, how_to_allow
-from mindling.train.data.rows.advice import Advice, columns_that_read
 from mindling.train.data.rows.by_columns import OTHER_STAGE
 from mindling.train.data.rows.decoding import BLANK, NOT_UTF8
 from mindling.train.data.rows.examples import BadRowError, RowFormat
@@ -60,7 +59,6 @@ def check_sources(reader: Reader, is_held_out: bool = False) -> Rows:
         if not rows.good and source.size <= SMALLEST_CHECK:
             why = f"all its rows are {next(iter(rows.left_out))}" if rows.left_out else "it holds no rows"
             raise MindlingError(f"{source.name} is empty: {why}. Give a file with data in it.")
-        reader.refuse_unused_text(rows.unused)
         found.unused.add(rows.unused)
         found.left_out += rows.left_out
         samples.append(replace(rows, records=[]))
@@ -96,7 +94,7 @@ def _bad_rows_in(reader: Reader, rows: Rows) -> str:
         advice = f" It is not UTF-8. {encoding_advice(b''.join(lines))}"
     return (
         f"{len(rows.problems):,} of the {counted(rows.count, 'row')} checked {'are' if rows.problems[1:] else 'is'} "
-        f"bad. For example, {reader.describe(problem)}.{advice or _advice(reader, problem) or ''}"
+        f"bad. For example, {reader.describe(problem)}.{advice}"
     )
 
 
@@ -112,8 +110,7 @@ def verdict(reader: Reader, index: int) -> str | None:
         return problem.reason
     if len(rows.problems) > MOST_STRAY_ROWS and 2 * source.size > reader.blocks.total_bytes:
         return None
-    found = _advice(reader, problem)
-    return problem.reason + (f"; try {found.flag}" if found else "")
+    return problem.reason
 
 
 def first_rows(reader: Reader, index: int, count: int) -> list[Any]:
@@ -146,16 +143,9 @@ def _line_of(reader: Reader, problem: Problem) -> Line:
     return next(line for line in reader.blocks.lines(block[None]) if line.offset == problem.offset)
 
 
-def _advice(reader: Reader, problem: Problem) -> Advice | None:
-    line = _line_of(reader, problem)
-    with suppress(BadRowError):
-        return columns_that_read(reader.decode(line), reader.by_columns) if reader.by_columns else None
-    return None
-
-
 def refuse_absent_keys(reader: Reader) -> None:
     """A mistyped key of `--columns` would otherwise leave the usual names in force, without a word."""
-    wanted = {plain_name(key.rpartition(".")[2]): key for _, key in reader.columns.given if key}
+    wanted = {plain_name(key.rpartition(".")[2]): key for _, key in reader.columns.given if key not in ("", "*")}
     absent, example = {name for name in wanted if not name.isdigit()}, ""
     for index in range(len(reader.sources)):
         for row in first_rows(reader, index, 10_000) if absent else ():
