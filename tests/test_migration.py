@@ -12,8 +12,11 @@ import pytest
 import torch
 from runs import assert_same_run, column
 from safetensors.torch import load_file
-from support import ROOT, mindling, write_jsonl
+from support import ROOT, corpus, mindling, write_jsonl
 
+from mindling.train.run.data import WAS_MIGRATED
+from mindling.train.run.identity import identity_of
+from mindling.train.run.migration import READER_VERSION
 from mindling.train.update import WeightUpdater
 
 CHECKPOINT = Path("run/checkpoints/step-000004")
@@ -67,3 +70,22 @@ def test_a_file_that_the_user_has_edited_or_removed_is_still_refused(name):
 def test_and_so_is_one_that_the_user_has_added(name):
     write_jsonl(Path("data", name), [{"text": "New."}])
     assert "cannot be resumed" in resume(code=2)
+
+
+def test_keys_that_a_new_run_would_have_to_dismiss_change_nothing(command, monkeypatch):
+    def as_earlier(*arguments):
+        identity = identity_of(*arguments) | {READER_VERSION: 2}
+        return {name: value for name, value in identity.items() if name != WAS_MIGRATED}
+
+    rows = [{"prompt": text, "output": "cat", "note": "It is not used."} for text in corpus(30, longest=3)]
+    data = write_jsonl(Path("a.jsonl"), rows)
+    words = command(Path("whole"), "sft", data_path=data, max_steps=4, save_interval=2, val_fraction=0)
+    assert "ignore=note" in mindling(*words, code=2).err
+    with monkeypatch.context() as patch:
+        patch.setattr("mindling.train.data.rows.by_columns.ByColumns.must_use", lambda *_: False)
+        patch.setattr("mindling.train.run.main.identity_of", as_earlier)
+        mindling(*words)
+    shutil.copytree("whole", "stopped", ignore=shutil.ignore_patterns("model", "step-000004"))
+    assert "may make more of the keys" in mindling("sft", "--out_dir", "stopped", "--resume").err
+    assert_same_run(Path("stopped"), Path("whole"))
+    assert "Finished: 5" in mindling("sft", "--out_dir", "stopped", "--resume", "--max_steps", 5).err

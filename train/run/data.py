@@ -33,11 +33,11 @@ from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_who
 from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
 from mindling.train.data.rows.reader import Reader
 from mindling.train.options import TrainOptions
-from mindling.train.run.migration import migrate
+from mindling.train.run.migration import migrate, with_what_was_allowed
 
 FEWEST_PROBE_ROWS, MOST_PROBE_ROWS, PROBE_POSITIONS = 8, 32, 2048
 PIECE_BYTES = "size of a long document's pieces"
-BY_PROMPT, ORDER = "rule for holding out prompts", "order of the data"
+WAS_MIGRATED, ORDER = "origin in an earlier version", "order of the data"
 # Each worker process tokenizes on several threads, and takes a few seconds to start.
 MOST_WORKERS, SMALLEST_DATA_FOR_WORKERS = 4, 2_000_000
 
@@ -52,8 +52,8 @@ class RunData:
     """The rows that training must skip."""
     held_out_by_source: list[list[Any]] = field(default_factory=list)
     """The same records, by the entry of --data_path that they come from, if there are several."""
-    by_prompt: bool = True
-    """Whether all that resembles a held-out row is skipped too. A run keeps the held-out rows that it began with."""
+    was_migrated: bool = False
+    """Whether an earlier version began the run. It then keeps its held-out rows, which were not chosen by prompt."""
     order: int = 0
     """How many migrations have given the run a new order of data."""
     is_migrating: bool = False
@@ -71,8 +71,8 @@ class RunData:
         `identity` is that of the run being resumed, which reads the data as it did at first.
         """
         options.check_weights()
-        if identity:  # A run that has begun is refused only for what every version has refused.
-            options = replace(options, max_skipped=max(options.max_skipped, 0.5))
+        if identity and identity.get(WAS_MIGRATED, True):
+            options = with_what_was_allowed(options)
         paths, read = list(options.data_path), partial(open_inputs, options=options, is_resumed=identity is not None)
         if not paths:
             paths = [str(rows_as_file(options.stage, built_in_rows() if built_in_rows else sample_rows(options.stage)))]
@@ -107,7 +107,7 @@ class RunData:
         return cls(
             reader,
             identity.get(PIECE_BYTES),
-            by_prompt=identity.get(BY_PROMPT, False),
+            was_migrated=identity.get(WAS_MIGRATED, True),
             order=identity.get(ORDER, 0) + (migration == "new order"),
             is_migrating=migration is not None,
         )
@@ -115,24 +115,23 @@ class RunData:
     def _hold_out_val_path(self, val_reader: Reader) -> None:
         val_reader.inputs.name_skipped()
         reader, self.held_out_records = self.reader, read_whole(val_reader)
-        if self.by_prompt and not reader.inputs.is_val_path:
+        if not (self.was_migrated or reader.inputs.is_val_path):
             self.held_out_hashes = hashes = hashes_to_skip(reader, self.held_out_records, self.piece_bytes)
             refuse_if_all_held_out(reader, hashes, "--val_path")
             if any(reader.is_held_out(each, hashes) for each in reader.sample(FIT_SAMPLE_BYTES)):
                 say("Some rows of the data, or their prompts, are in --val_path too, and are left out of training.")
 
     def _hold_out_a_share(self, fraction: float) -> None:
-        reader, by_source = self.reader, hold_out(self.reader, fraction, self.by_prompt)
+        reader, by_source = self.reader, hold_out(self.reader, fraction, by_prompt=not self.was_migrated)
         if fraction and not any(by_source):
             say("There are too few rows to hold any out, so the run has no held-out loss. --val_path gives one.")
         self.held_out_records = records = [record for each in by_source for record in each]
         self.held_out_by_source = by_source if by_source[1:] else []
-        if self.by_prompt:
-            self.held_out_hashes = hashes_to_skip(
-                reader, records, self.piece_bytes if reader.inputs.validation else None
-            )
-        else:
+        if self.was_migrated:
             self.held_out_hashes = frozenset(map(reader.content_hash, records))
+        else:
+            piece_bytes = self.piece_bytes if reader.inputs.validation else None
+            self.held_out_hashes = hashes_to_skip(reader, records, piece_bytes)
 
     def refuse_patience_without_held_out(self, patience: int | None) -> None:
         if patience and not self.held_out_records:

@@ -19,7 +19,7 @@ from mindling.train.data.rows.reader import Reader
 from mindling.train.objectives import Objective
 from mindling.train.options import TrainOptions
 from mindling.train.options.settings import KEPT_ON_RESUME
-from mindling.train.run.data import BY_PROMPT, ORDER, PIECE_BYTES, RunData
+from mindling.train.run.data import ORDER, PIECE_BYTES, WAS_MIGRATED, RunData
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.migration import READER_VERSION, THIS_READER
 
@@ -48,7 +48,7 @@ def identity_of(options: TrainOptions, initial: InitialModel, tokenizer: Tokeniz
         "data": [source.watch.fingerprint if source.watch else source.fingerprint() for source in data.reader.files],
         **file_digests(options, data.reader),
         PIECE_BYTES: data.piece_bytes,
-        BY_PROMPT: data.by_prompt,
+        WAS_MIGRATED: data.was_migrated,
         ORDER: data.order,
         READER_VERSION: THIS_READER,
         "tokenizer": tokenizer.fingerprint,

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -24,6 +25,7 @@ from mindling.train.data.files.inputs import some
 from mindling.train.data.files.sources import Source, fingerprint_of
 from mindling.train.data.rows.checking import first_rows
 from mindling.train.data.rows.reader import Reader
+from mindling.train.options import TrainOptions
 
 # Raise the number whenever the same files come to give other rows. It selects no rules: there is only one reader.
 READER_VERSION, THIS_READER = "version of the reader", 3
@@ -32,6 +34,11 @@ PLAIN_KEYS = {"text", "system", "instruction", "prompt", "input", "output", "com
 PLAIN_KEYS |= {"conversations", "messages", "role", "content", "from", "value"}
 MARKS = re.compile(r"</?think>|<tool_|<details|^\[\{")
 ROWS_CHECKED = 1000
+
+
+def with_what_was_allowed(options: TrainOptions) -> TrainOptions:
+    """Earlier versions skipped up to half of the rows, and any key with no role, without being asked to."""
+    return replace(options, max_skipped=max(options.max_skipped, 0.5), columns=(*options.columns, "ignore=*"))
 
 
 def migrate(identity: Mapping[str, Any], reader: Reader, run: Path | None) -> Literal["same order", "new order"] | None:

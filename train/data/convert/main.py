@@ -12,6 +12,7 @@ from mindling.errors import MindlingError
 from mindling.train.data.convert import cache, columnar, documents, json_files, kinds, prose, tables, workbooks
 from mindling.train.data.convert.output import MANY_SMALL_FILES, Notes, Rows, write_rows
 from mindling.train.data.convert.text import TextFile, unpack
+from mindling.train.options.columns import Columns
 from mindling.train.options.data import DataOptions
 
 UNITS = {
@@ -73,8 +74,8 @@ class Converter:
         return path, around
 
     @cached_property
-    def _known(self) -> set[str]:
-        return self.options.parsed_columns().known
+    def _columns(self) -> Columns:
+        return self.options.parsed_columns()
 
     @property
     def _wants_chats(self) -> bool | None:
@@ -94,7 +95,7 @@ class Converter:
             case ".arrow":
                 found = Conversion("Arrow", columnar.arrow_rows(path, name))
             case ".xlsx":
-                rows = workbooks.workbook_rows(path, name, self._known, notes)
+                rows = workbooks.workbook_rows(path, name, self._columns.headers, notes)
                 found = Conversion("xlsx", rows, (name, self.options.columns))
             case None:
                 file = TextFile.of(path, name, self.options.encoding)
@@ -109,12 +110,15 @@ class Converter:
         suffix, head, columns = kinds.suffix_of(file.name), file.head.lstrip(), self.options.columns
         if suffix in kinds.MARKUP_SUFFIXES | kinds.SUBTITLE_SUFFIXES:
             return None
-        layout = json_files.layout(file, self._known)
+        layout = json_files.layout(file, self._columns.known)
         if layout == "JSON":
-            return Conversion("JSON", json_files.json_rows(file, self._known, notes), head[0] == "{" and columns)
+            return Conversion(
+                "JSON", json_files.json_rows(file, self._columns.known, notes), head[0] == "{" and columns
+            )
+        headers = self._columns.headers
         may_be_table = self.options.text_unit == "auto" or suffix in (".csv", ".tsv")
-        if may_be_table and not head.startswith(("{", "[{")) and (delimiter := tables.delimiter_of(file, self._known)):
-            rows = tables.csv_rows(file, delimiter, self._known, notes)
+        if may_be_table and not head.startswith(("{", "[{")) and (delimiter := tables.delimiter_of(file, headers)):
+            rows = tables.csv_rows(file, delimiter, headers, notes)
             return Conversion(f"a table with {tables.DELIMITERS[delimiter]}", rows, columns)
         return Conversion(layout, file.as_utf8(2 * self.most_bytes)) if layout else None
 

@@ -53,8 +53,8 @@ def choose_unit(file: TextFile, in_folder: bool = False, among_many: bool = Fals
         return "file", "source code or other text"
     if len(MESSAGE_HEADER.findall(head)) > max(1, len(lines) / 6):
         raise MindlingError(
-            f"{file.name} is a chat app's export, with a time and a name for each message. Turn it into rows of "
-            "messages, as docs/data.md shows. To train on it as text, pass --text_unit file."
+            f"{file.name} is a chat app's export, with a time and a name for each message. To turn it into chats, see "
+            '"Exports from chat apps" in docs/chat.md. To train on it as text, pass --text_unit file.'
         )
     if re.search(r"(?m)^#{1,6} \S.*\n\n|^```", head):
         return "file", "Markdown"
