@@ -124,8 +124,8 @@ def test_any_other_layout_is_refused_with_its_keys_and_no_guess(inspector, file,
 
 @pytest.mark.parametrize("row", [{"log": CHAT}, {"question": "cat?", "answers": {"text": ["dog.", "a dog."]}}])
 def test_columns_are_suggested_where_they_are_sure(inspector, file, row):
-    path = file(row)
-    assert inspector.texts(path, *pasted(inspector.refusal(path))) == [EXCHANGE]
+    path = file(row, row)
+    assert inspector.texts(path, *pasted(inspector.refusal(path))) == [EXCHANGE] * 2
 
 
 def test_columns_override_the_table_and_leave_it_in_force_for_other_rows(inspector, file):

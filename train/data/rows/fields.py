@@ -143,8 +143,11 @@ class Fields:
         outer, dot, inner = key.partition(".")
         if dot and (spelled := self._spelled(outer)) is not None and isinstance(self.left[spelled], dict | list):
             value = self.left.pop(spelled)
-            value = value if isinstance(value, dict) else {str(index): item for index, item in enumerate(value)}
-            self.children[plain_name(outer)] = self.inside(spelled, value, repr(spelled))
+            if isinstance(value, dict):
+                self.children[plain_name(outer)] = self.inside(spelled, value, repr(spelled))
+            else:  # To choose from a list by position is to dismiss the rest, so this does not count as opened.
+                by_position = {str(index): item for index, item in enumerate(value)}
+                self.children[plain_name(outer)] = type(self)(by_position, self.columns, f"{self.path}{spelled}.")
         child = self.children.get(plain_name(outer)) if dot else None
         return child._find(inner) if child else None
 

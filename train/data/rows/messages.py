@@ -141,7 +141,7 @@ def _take_speaker(fields: Fields) -> str | None:
     keys = [key for key, value in fields.left.items() if key.lower() not in CONTENT_KEYS and _role_of(value, fields)]
     if len(keys) == 1 < len(fields.left):
         return _role_of(fields.left.pop(keys[0]), fields)
-    if len(fields.left) == 1 and (role := _role_of(*fields.left, fields)):  # {"user": "Hello"}
+    if len(fields.left) == 1 and (role := _role_of(next(iter(fields.left)), fields)):  # {"user": "Hello"}
         fields.left["content"] = fields.left.popitem()[1]
         return role
     return None

@@ -30,7 +30,7 @@ def read_call(fields: Fields) -> Message:
     if inner := fields.pop("function"):
         fields = fields.inside(*inner, "a tool call's function")
     name = require_text(taken.value if (taken := fields.pop("name")) else None, "a tool call's name")
-    arguments = next(filter(None, fields.pop_all(*ARGUMENT_KEYS)), {})
+    arguments: Any = next(filter(None, fields.pop_all(*ARGUMENT_KEYS)), {})
     # OpenAI's arguments are JSON already.
     written = _unescaped(arguments) if isinstance(arguments, str) else json_text(arguments, "a tool call")
     call = '{"name": ' + json_text(name, "a tool call's name") + ', "arguments": ' + written + "}"
