@@ -146,6 +146,7 @@ def test_the_manuals_script_turns_an_export_into_chats(inspector, tmp_path, monk
         {"prompts": "cat?", "responses": "dog."},
         {"question": "cat?", "answers": ["dog."]},
         [{"type": "human", "content": "cat?"}, {"type": "ai", "content": "dog."}],
+        [ASKED, SAID | {"name": "Bo", "parameters": {"top_k": 5}}],
         [{"user": "cat?"}, {"assistant": "dog."}],
         [["user", "cat?"], ["assistant", "dog."]],
         ["User: cat?", "Assistant: dog."],

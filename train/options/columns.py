@@ -24,7 +24,7 @@ USUAL_NAMES = {
     "messages": "conversations messages conversation dialog dialogue chat turns 对话",
     "chosen": "chosen chosen_response response_chosen chosen_messages preferred_output 较好回答",
     "rejected": "rejected rejected_response response_rejected rejected_messages non_preferred_output 较差回答",
-    "answer": "answer final_answer ground_truth correct_answer answerkey 答案 正确答案 "
+    "answer": "answer final_answer ground_truth correct_answer answerkey 答案 正确答案 标准答案 参考答案 "
     "answers responses outputs completions a",
     "tools": "tools functions",
     "label": "label kto_tag",

@@ -13,7 +13,9 @@ from mindling.train.options.columns import LOOSE_TEXT_NAMES, Columns, plain_name
 KINDS = {"pretrain": "text for pretraining", "sft": "a chat", "dpo": "a preference pair"}
 OTHER_STAGE = "; use train/"
 TITLES = ("title", "headline", "标题")
-SPEAKER_HINT = re.compile(r"(?i)\b(roles?|from)$|speaker|sender|is_?send|talker|participant|角色|说话|发言|发送")
+SPEAKER_HINT = re.compile(
+    r"(?i)\b(roles?|from|is_?(user|bot|self|send))$|speaker|sender|talker|participant|角色|说话|发言|发送"
+)
 OPTIONS_HINT = re.compile(r"(?i)\b((options?|choices?|distractors?|candidates?|endings?|选项)|ans(wer)?_?[a-e\d])\d?\b")
 EXPORT_CURE = 'To turn such an export into chats, see "Exports from chat apps" in docs/chat.md'
 

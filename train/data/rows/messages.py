@@ -152,7 +152,7 @@ def _said_by(speaker: str, fields: Fields) -> list[Message]:
         return [_result(fields)]
     role = "assistant" if speaker == "caller" else speaker
     content = fields.pop(*fields.named_keys("text"), *CONTENT_KEYS)
-    pieces = _reply_beside_content(fields) if role == "assistant" else []
+    pieces = _reply_beside_content(fields, speaker) if role == "assistant" else []
     if content:
         is_call = speaker == "caller" and not any(piece.tool_calls for piece in pieces)
         pieces += read_calls(fields, content) if is_call else _parts(fields, content)
@@ -172,12 +172,14 @@ def _said_by(speaker: str, fields: Fields) -> list[Message]:
     return results if results and not text else [*results, Message(role, "\n".join([text, *notes]))]
 
 
-def _reply_beside_content(fields: Fields) -> list[Message]:
+def _reply_beside_content(fields: Fields, speaker: str) -> list[Message]:
     pieces = [Message("assistant", "", thought)] if (thought := fields.take_text("reasoning")) else []
     listed = [taken for key in ("tool_calls", "function_call") if (taken := fields.pop(key)) and taken.value]
     if listed:
         return pieces + read_calls(fields, listed[0])
-    return [*pieces, read_call(fields)] if fields.has("name") and fields.has(*ARGUMENT_KEYS) else pieces
+    # On an ordinary reply, `parameters` may well be those of sampling.
+    has_arguments = fields.has(*ARGUMENT_KEYS) if speaker == "caller" else fields.has("arguments")
+    return [*pieces, read_call(fields)] if has_arguments and fields.has("name") else pieces
 
 
 def _result(fields: Fields) -> Message:
