@@ -15,6 +15,9 @@ TEA, RICE = "<user>茶怎么泡？$<assistant>[[用热水泡三分钟。$]]", "<
 KNOT = '<user>Which knot holds a boat?$<assistant>[[A bowline, or "the king of knots";\nit never slips.$]]'
 TABLE = [TEA, KNOT, SEVEN, "<user>Postcode of Elm Bay?$<assistant>[[00420$]]"]
 KETTLE = ["<>[[The kettle sang.$]]", "<>[[The door creaked.$]]"]
+NINE = "<user>When does the ferry leave?$<assistant>[[At nine.$]]"
+BIKE = "<user>May I bring a bike?$<assistant>[[Yes, for free.$]]"
+DOGS = "<user>Are dogs allowed?$<assistant>[[On a lead.$]]"
 RIGHT = {
     "history_beside_messages.jsonl": [GOAT],
     "context_beside_output.jsonl": [FERRY],
@@ -66,6 +69,34 @@ RIGHT = {
     "tool_call_role.jsonl": [f"{TIDE}<user><tool_response>\nhigh\n</tool_response>$<assistant>[[High.$]]"],
     "wrapped_object.json": [SEVEN, "<user>6+2?$<assistant>[[8$]]"],
     "output_number.jsonl": [SEVEN],
+    "pandas_columns.json": [NINE, BIKE],
+    "faq_q_a.txt --stage sft": [NINE, BIKE, DOGS],
+    "merged_answers.xlsx": [
+        NINE,
+        "<user>What time is the boat?$<assistant>[[At nine.$]]",
+        BIKE,
+        "<user>Are bicycles allowed?$<assistant>[[Yes, for free.$]]",
+        DOGS,
+    ],
+}
+LEAVES, FREE = "The ferry leaves at nine.", "Bikes travel free."
+DOCUMENTS = {
+    "handbook.docx": [f"{LEAVES}\n\n{FREE}"],
+    "leaflet.pdf": [f"{LEAVES}\n{FREE}"],
+    "book.epub": ["The ferry left at nine.\n\nIt came back at five."],
+    "letter.rtf": [f"{LEAVES}\n\nThe café opens at eight.\n\n{FREE}"],
+    "saved_page.html": [f"The ferry leaves at nine & returns at five.\n\n{FREE}"],
+    "mostly_documents": [LEAVES, FREE, "buy stamps"],
+    "subtitles.srt": ["The ferry is late again.\nIt always is\nwhen the wind turns.\nThen we wait."],
+    "inline_image.md": [f"# Ferry\n\n{LEAVES}"],
+    "vault": [f"{LEAVES} See [[Timetable|the timetable]]."],
+}
+# Each of these files is one document, just as it is.
+WHOLE = {
+    "novel_space_indent.txt": "novel_space_indent.txt",
+    "code/fares.py code/tides.py": "code/*.py",
+    "src/*.py": "src/*.py",
+    "notes_with_training": "notes_with_training/**/*.md",
 }
 
 
@@ -77,6 +108,30 @@ def among_the_cases(monkeypatch):
 @pytest.mark.parametrize("case", RIGHT)
 def test_the_right_result_with_nothing_left_unused(inspector, case):
     assert inspector.texts(*case.split(), "--strict") == RIGHT[case]
+
+
+@pytest.mark.parametrize("case", DOCUMENTS)
+def test_only_the_words_are_read(inspector, case):
+    assert inspector.documents(case) == DOCUMENTS[case]
+
+
+@pytest.mark.parametrize("case", WHOLE)
+def test_each_file_is_one_document(inspector, case):
+    files = sorted(CASES.glob(WHOLE[case]))
+    assert inspector.documents(*case.split()) == [file.read_text(encoding="utf-8").strip("\n") for file in files]
+
+
+def test_cells_as_excel_shows_them(inspector):
+    replies = [text.partition("[[")[2].removesuffix("$]]") for text in inspector.texts("percent_cells.xlsx")]
+    assert replies == ["15%", "9:30", "2021-03-04", "1:30:00"]
+    report = inspector.run("excel_errors.csv", code=2).json()
+    assert ([each["line"] for each in report["problems"]], report["examples"]) == ([2, 3], 3)
+
+
+def test_refusals_name_the_true_cause(inspector):
+    assert "a chat app's export" in inspector.refusal("whatsapp.txt")
+    assert "gb18030" in inspector.refusal("novel_gbk_one_bad_byte.txt")
+    assert "in line 8" in inspector.refusal("novel_gbk_one_bad_byte.txt", "--encoding", "gb18030")
 
 
 def test_turns_without_roles(inspector):

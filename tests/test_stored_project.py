@@ -29,10 +29,16 @@ def assert_went_on_as_if_unbroken(run, name, from_step):
         assert [value for _, value in column(Path(run), key)] == pytest.approx(expected, abs=2e-3), key
 
 
-@pytest.mark.parametrize("stage", ["pretrain", "sft"])
-def test_a_stored_run_resumes(stage):
-    mindling(stage, "--out_dir", stage, "--resume")
-    assert_went_on_as_if_unbroken(stage, stage, from_step=5)
+def test_a_stored_run_resumes():
+    mindling("sft", "--out_dir", "sft", "--resume")
+    assert_went_on_as_if_unbroken("sft", "sft", from_step=5)
+
+
+def test_a_stored_run_on_lines_of_text_goes_on_in_a_new_order():
+    assert "小猫.txt. The run keeps its weights" in mindling("pretrain", "--out_dir", "pretrain", "--resume").err
+    unbroken, losses = json.loads(Path("pretrain-unbroken.json").read_text())["loss"], column(Path("pretrain"), "loss")
+    assert [loss for _, loss in losses[:5]] == unbroken[:5]
+    assert [loss for _, loss in losses[5:]] == pytest.approx(unbroken[5:], abs=0.3)
 
 
 def test_a_stored_plan_keeps_its_finished_step_and_does_the_rest():
