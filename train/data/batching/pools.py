@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -59,15 +60,16 @@ class BatchMaker:
         pool = Pool(Rows(spellings=spellings))
         stream = (
             self.reader.stream(ids, pool.rows)
-            .filter(self._are_trained, batched=True, input_columns="record")
+            # Not batched: `datasets` would give each row a key as long as the keys of its whole batch.
+            .filter(lambda item: not self.reader.is_held_out(item["record"], self.held_out))
             .map(partial(self._encode, pool), batched=True, batch_size=None, remove_columns="record")
         )
-        items = list(stream)
-        groups = group_examples([item["example"] for item in items], self.batch_size, self.max_seq_len)
+        by_entry = {item["entry"]: item["examples"] for item in stream}
+        groups = group_examples(list(chain(*by_entry.values())), self.batch_size, self.max_seq_len)
         groups = [groups[index] for index in seeded(*seed).permutation(len(groups))]
         padded = [PaddedExamples.of(group, self.max_seq_len) for group in groups]
         if (entries := len(self.reader.inputs.entries)) > 1:
-            entry_of = {id(item["example"]): item["entry"] for item in items}
+            entry_of = {id(example): entry for entry, examples in by_entry.items() for example in examples}
             pairs = zip(padded, groups, strict=True)
             padded = evenly_mixed([_with_sources(batch, group, entry_of, entries) for batch, group in pairs])
         return padded, pool
@@ -78,19 +80,15 @@ class BatchMaker:
         groups, pool = tokenized
         return replace(pool, batches=[Batch.of(group, self.max_seq_len, self.pin_memory) for group in groups])
 
-    def _are_trained(self, records: list[Any]) -> list[bool]:
-        return [not self.reader.is_held_out(record, self.held_out) for record in records]
-
     def _encode(self, pool: Pool, items: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        """A whole pool's records become examples here, one entry of --data_path after another."""
-        examples, entries = list[Example](), list[int]()
-        for entry in sorted(set(items["entry"])):
+        """A whole pool's records become examples here, with one item for each entry of --data_path."""
+        entries, examples = sorted(set(items["entry"])), list[list[Example]]()
+        for entry in entries:
             records = [record for record, its in zip(items["record"], items["entry"], strict=True) if its == entry]
             encoded = self.reader.format.encode(records, self.tokenizer, self.max_seq_len)
             pool.too_long.update(split=encoded.split, truncated=encoded.truncated, dropped=encoded.dropped)
-            examples += encoded.examples
-            entries += [entry] * len(encoded.examples)
-        return {"example": examples, "entry": entries}
+            examples.append(encoded.examples)
+        return {"entry": entries, "examples": examples}
 
 
 def _with_sources(batch: PaddedExamples, group: list[Example], entry_of: dict[int, int], count: int) -> PaddedExamples:

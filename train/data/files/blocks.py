@@ -67,19 +67,19 @@ class Blocks:
         return np.array_split(ids, max(1, min(len(ids), -(-len(ids) * self.block_bytes // part_bytes))))
 
     def stream(self, ids: BlockIds) -> datasets.IterableDataset:
-        """The first stage of the `datasets` pipeline: each item has a `line` of these blocks.
+        """The first stage of the `datasets` pipeline: each item has the `lines` of a few of these blocks.
 
         The lines are raw, because the JSON loader of `datasets` fails a whole chunk for one bad line,
         and rewrites text that looks like a number or a date.
         """
 
-        def read(starts: list[int]) -> dict[str, list[Line]]:
-            return {"line": list(self.lines(ids[starts[0] : starts[0] + blocks_at_once]))}
+        def read(start: int) -> dict[str, tuple[Line, ...]]:
+            return {"lines": tuple(self.lines(ids[start : start + blocks_at_once]))}
 
         # Not `from_generator`, which leaves a file behind for each stream.
         blocks_at_once = -(-BYTES_AT_ONCE // self.block_bytes)
         starts = datasets.Dataset.from_dict({"start": range(0, len(ids) or 1, blocks_at_once)}).to_iterable_dataset()
-        return starts.map(read, batched=True, batch_size=1, input_columns="start", remove_columns="start")
+        return starts.map(read, input_columns="start", remove_columns="start")
 
     def lines(self, ids: BlockIds) -> Iterator[Line]:
         owners = np.searchsorted(self.first_ids, ids, side="right") - 1

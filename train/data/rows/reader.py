@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import datasets
@@ -86,11 +87,12 @@ class Reader:
     def stream(self, ids: BlockIds, rows: Rows) -> datasets.IterableDataset:
         """Each item has a `record`, and the `entry` of --data_path that it comes from. The rest is noted in `rows`."""
 
-        def parse(lines: list[Line]) -> dict[str, list[Any]]:
-            found = [(record, line.source) for line in lines for record in self.records_in(line, rows)]
+        def parse(parts: list[Sequence[Line]]) -> dict[str, list[Any]]:
+            found = [(record, line.source) for line in chain(*parts) for record in self.records_in(line, rows)]
             return {"record": [each[0] for each in found], "entry": [self.sources[each[1]].entry for each in found]}
 
-        return self.blocks.stream(ids).map(parse, batched=True, input_columns="line", remove_columns="line")
+        lines = self.blocks.stream(ids)
+        return lines.map(parse, batched=True, batch_size=1, input_columns="lines", remove_columns="lines")
 
     def read(self, ids: BlockIds) -> Rows:
         rows = Rows()
