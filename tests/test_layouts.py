@@ -335,3 +335,9 @@ def test_arguments_lose_their_needless_escapes_and_nothing_else(bay):
 )
 def test_a_thought_is_one_whole_block(row):
     assert read(row) == [EXCHANGE[0], f"assistant\n{thought('Hm.')}dog."]
+
+
+def test_verls_rows_are_tasks_whatever_their_extra_info_holds():
+    row = {"prompt": [ASKED], "reward_model": {"ground_truth": "12"}, "extra_info": {"steps": "Add them up."}}
+    task = Tasks().read(row | {"ability": "math"}, unused := UnusedKeys())
+    assert (task.answer, set(unused)) == ("12", {"ability", "extra_info.steps"})
