@@ -19,6 +19,11 @@ from mindling.model.experts import MixtureOfExperts
 from mindling.model.rotary import slowdown
 
 INITIAL_STD = 0.02
+# Without AMX, torch's attention gains nothing from a CPU's bf16, and plain products are over twice as fast. They keep
+# every score in memory, so they serve only up to this many positions.
+LONGEST_SPELLED_OUT = 0 if torch.cpu.get_capabilities().get("amx_bf16") else 1024
+
+Masks = tuple[Tensor | None, Tensor | None]  # Dropout's, for the two halves of a block.
 
 
 class GPT(nn.Module):
@@ -26,6 +31,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False
+        self.dropout: Tensor | None = None  # In training, the chance that a number is dropped. It is not saved.
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -63,13 +69,21 @@ class GPT(nn.Module):
             positions = torch.arange(start, start + ids.shape[1], device=ids.device)
         cos, sin = rotary_angles(self.config, positions)
         x: Tensor = self.embed_tokens(ids)  # (rows, positions, hidden), here and after every block.
+        x = masked(x, self.dropout_mask(x))
         for index, block in enumerate(self.layers):
+            masks = self.dropout_mask(x), self.dropout_mask(x)
             if self.gradient_checkpointing and torch.is_grad_enabled():
-                # Forget the block's inner values, and compute them again in the backward pass. Nothing is random.
-                x = checkpoint(block, x, cos, sin, None, use_reentrant=False, preserve_rng_state=False)
+                # Forget the block's inner values, and compute them again in the backward pass, with the same masks.
+                x = checkpoint(block, x, cos, sin, None, masks, use_reentrant=False, preserve_rng_state=False)
             else:
-                x = block(x, cos, sin, cache[index] if cache else None)
+                x = block(x, cos, sin, cache[index] if cache else None, masks)
         return x
+
+    def dropout_mask(self, x: Tensor) -> Tensor | None:
+        """Zeros at random, so that the model cannot rely on any one number to recite its text. The rest make up."""
+        if self.dropout is None or not torch.is_grad_enabled():
+            return None
+        return torch.rand(x.shape, device=x.device).ge_(self.dropout).div_(1 - self.dropout).type_as(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.output_weight)
@@ -92,11 +106,10 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MixtureOfExperts(config, FeedForward) if config.num_experts else FeedForward(config)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None, masks: Masks = (None, None)) -> Tensor:
         # Each half adds to x and does not replace it, so the gradient has a straight path back to the first block.
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin, cache)
-        output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
-        return output
+        x = x + masked(self.self_attn(self.input_layernorm(x), cos, sin, cache), masks[0])
+        return x + masked(self.mlp(self.post_attention_layernorm(x)), masks[1])
 
 
 class Attention(nn.Module):
@@ -167,6 +180,10 @@ class Linear(nn.Linear):
         return F.linear(x, self.weight, self.bias)  # x @ weight.T: (..., inputs) to (..., outputs).
 
 
+def masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask
+
+
 def project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
     """Each layer's output for the same x."""
     are_plain = all(isinstance(layer, Linear) and layer.bias is None for layer in layers)
@@ -212,18 +229,27 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = 
         # One new position sees all the keys. So heads that share keys can pose as positions, and read them once.
         folded = queries.reshape(*keys.shape[:2], -1, queries.shape[-1])
         return F.scaled_dot_product_attention(folded, keys, values, attn_mask=mask).reshape(queries.shape)
-    use_gqa = queries.is_cpu
-    if not use_gqa:
+    if not queries.is_cpu:
         # With shared heads, a GPU can fall back to its slow kernel: in fp32, and on cards before Ampere.
         sharing = queries.shape[1] // keys.shape[1]
         keys, values = keys.repeat_interleave(sharing, dim=1), values.repeat_interleave(sharing, dim=1)
-    if new == total and queries.is_cpu and (torch.compiler.is_compiling() or new > 128):
-        # A CPU's kernel also works out the scores that it then hides. The first half can do without half of the keys.
-        q, k, v = (each[:, :, : new // 2] for each in (queries, keys, values))
-        first = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return torch.cat([first, attend(queries[:, :, new // 2 :], keys, values)], dim=2)
-    if new == total:
-        return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=use_gqa)
-    # `is_causal` lines the queries up with the first keys, but after a cache they belong to the last.
-    mask = queries.new_ones(new, total, dtype=torch.bool).tril(total - new)
-    return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, enable_gqa=use_gqa)
+    elif new == total and (torch.compiler.is_compiling() or new > 128):
+        # A CPU also works out the scores that it then hides. The first half can do without half of the keys.
+        first = _attend_causally(*(each[:, :, : new // 2] for each in (queries, keys, values)))
+        return torch.cat([first, _attend_causally(queries[:, :, new // 2 :], keys, values)], dim=2)
+    return _attend_causally(queries, keys, values)
+
+
+def _attend_causally(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The queries belong to the last of the keys' positions."""
+    (rows, heads, new, size), total = queries.shape, keys.shape[2]
+    spell_out = queries.is_cpu and queries.dtype == torch.bfloat16 and total <= LONGEST_SPELLED_OUT
+    if new == total and not spell_out:
+        return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=queries.is_cpu)
+    visible = queries.new_ones(new, total, dtype=torch.bool).tril(total - new)
+    if not spell_out:
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=visible, enable_gqa=queries.is_cpu)
+    # The formula itself. Heads that share keys pose as more positions.
+    scores = (queries * size**-0.5).reshape(rows, keys.shape[1], -1, size) @ keys.mT
+    weights = scores.view(rows, heads, new, total).masked_fill(~visible, -torch.inf).softmax(dim=-1)
+    return (weights.view(scores.shape) @ values).view(queries.shape)

@@ -174,6 +174,14 @@ class Tokenizer:
             sizes[index] = 0 if added.special else len(added.content.encode())
         return sizes
 
+    @cached_property
+    def halves(self) -> NDArray[np.int32]:
+        """(vocabulary, 2): the two ids that each token was merged from, or -1 for one that is no merge."""
+        ids, halves = self.backend.get_vocab(), np.full((self.vocab_size, 2), -1, dtype=np.int32)
+        for left, right in json.loads(self.backend.to_str())["model"].get("merges", ()):
+            halves[ids[left + right]] = ids[left], ids[right]
+        return halves
+
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 

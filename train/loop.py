@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mindling.train.augment import Augmenter
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.data.batching.source import GlobalBatch, UpdateSource
 from mindling.train.guard.recovery import Recovery
@@ -17,6 +18,7 @@ from mindling.train.update import WeightUpdater
 @dataclass
 class TrainingLoop:
     source: UpdateSource  # Hands out the batches.
+    augmenter: Augmenter  # Varies them, in a run that goes over its data many times.
     updater: WeightUpdater  # Turns a batch into a change of the weights.
     progress: RunProgress  # Counts steps, epochs and time, and so knows the learning rate.
     recovery: Recovery  # Notices when training has blown up, and goes back to a checkpoint.
@@ -45,7 +47,7 @@ class TrainingLoop:
             if batch.count:
                 # The schedule's learning rate, lowered a little by each rollback.
                 set_rate(self.updater.optimizer, self.progress.rate_factor(batch) * self.recovery.rate_factor)
-                result = self.updater.update(batch.micro_batches, batch.count)
+                result = self.updater.update(self.augmenter.micro_batches(batch, self.progress.share), batch.count)
                 if trouble := self.recovery.judge_update(batch, result):
                     return trouble
             self.progress.advance(batch, result.sums if result and result.applied else None)

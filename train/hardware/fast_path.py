@@ -18,7 +18,7 @@ from mindling.train.data.rows.examples import Tokens
 from mindling.train.hardware.compiling import Compiled
 from mindling.train.hardware.graphs import FixedBatches, ForwardBackward, Graphs, Shapes
 from mindling.train.hardware.memory import is_out_of_memory
-from mindling.train.hardware.proof import Proof, without_zero_matrices
+from mindling.train.hardware.proof import Proof, without_dropping, without_zero_matrices
 from mindling.train.objectives import Objective
 
 
@@ -51,7 +51,7 @@ class FastPath:
         self.release()
         self.shapes = replace(self.shapes, pieces=pieces)
         if self.compile or self.cuda_graphs:
-            with self.no_sync(), without_zero_matrices(self.objective):
+            with self.no_sync(), without_zero_matrices(self.objective), without_dropping(self.objective.model):
                 proof = Proof(self.accelerator, self.objective, self.forward_backward, self._sample_to_prove())
                 if self.compile:
                     say("Compiling, which can take a minute. --no_compile skips it.")

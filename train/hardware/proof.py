@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from mindling.model.gpt import INITIAL_STD
+from mindling.model.gpt import GPT, INITIAL_STD
 from mindling.train.data.batching.batches import Batch
 from mindling.train.objectives import Objective
 
@@ -38,6 +38,18 @@ def without_zero_matrices(model: nn.Module) -> Iterator[None]:
     finally:
         for weight in zeros:
             weight.zero_()
+
+
+@contextmanager
+def without_dropping(model: GPT) -> Iterator[None]:
+    """Two passes would drop different numbers. At a chance of zero the same code runs, and drops none."""
+    chance = torch.zeros(()) if model.dropout is None else model.dropout
+    usual = chance.clone()
+    try:
+        chance.zero_()
+        yield
+    finally:
+        chance.copy_(usual)
 
 
 class Proof:

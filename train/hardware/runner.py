@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar, cast
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
@@ -46,6 +47,8 @@ class MicroBatchRunner:
         """The gradient is the same however the micro-batch is cut, since every target has the same weight."""
         if self.fast_path is not None and not self.fast_path.is_ready:
             self.fast_path.prepare(self.pieces)
+        if batch.seed is not None:
+            torch.manual_seed(batch.seed)
         run = self.forward_backward if self.fast_path is None else self.fast_path.run
         pieces = batch.pieces(self.pieces)
         return (

@@ -19,6 +19,12 @@ class Muon(BatchedOptimizer):
     twice a step. It also works in bf16 only, which is slow on most CPUs and on older cards.
     """
 
+    def __init__(
+        self, groups: list[dict[str, Any]], defaults: dict[str, Any], cpu_dtype: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__(groups, defaults)
+        self.cpu_dtype = cpu_dtype
+
     def step_group(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> None:
         if group["block_matrices"]:
             self._step_matrices(group, weights, gradients)
@@ -29,7 +35,8 @@ class Muon(BatchedOptimizer):
         momenta = self.state_of(weights, "momentum")
         self.update_averages(momenta, gradients, group["momentum"])
         # Nesterov's look-ahead: what the momentum would be after one more gradient like this.
-        directions = orthogonalise_each(list(torch._foreach_lerp(gradients, momenta, group["momentum"])))
+        ahead = list(torch._foreach_lerp(gradients, momenta, group["momentum"]))
+        directions = orthogonalise_each(ahead, self.cpu_dtype)
         self.descend(weights, directions, group["lr"], group["weight_decay"])
 
     def _step_adamw(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> None:
@@ -56,7 +63,7 @@ class Muon(BatchedOptimizer):
         )
 
 
-def orthogonalise_each(matrices: list[Tensor]) -> list[Tensor]:
+def orthogonalise_each(matrices: list[Tensor], cpu_dtype: torch.dtype = torch.float32) -> list[Tensor]:
     """Matrices of one shape go through together, and a tall one is turned over to join the wide ones."""
     groups: defaultdict[tuple[int, ...], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for index, matrix in enumerate(matrices):
@@ -65,7 +72,7 @@ def orthogonalise_each(matrices: list[Tensor]) -> list[Tensor]:
     for (short, long), (wide, tall) in groups.items():
         stacks = [torch.stack([matrices[index] for index in wide])] if wide else []
         stacks += [torch.stack([matrices[index] for index in tall]).mT] if tall else []
-        done = orthogonalise(torch.cat(stacks) if len(stacks) > 1 else stacks[0])  # (matrices, short, long)
+        done = orthogonalise(torch.cat(stacks) if len(stacks) > 1 else stacks[0], cpu_dtype)  # (matrices, short, long)
         if wide:
             results |= zip(wide, done.unbind()[: len(wide)], strict=True)
         if tall:
@@ -75,12 +82,12 @@ def orthogonalise_each(matrices: list[Tensor]) -> list[Tensor]:
     return [results[index] for index in range(len(matrices))]
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, cpu_dtype: torch.dtype = torch.float32) -> Tensor:
     """Bring all singular values of each matrix near 1, with five Newton-Schulz steps: (matrices, rows, columns)."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
+        return orthogonalise(matrices.mT, cpu_dtype).mT
     x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)  # Now none is above 1.
-    x = x.to(_fastest_dtype(x.device))
+    x = x.to(cpu_dtype if x.is_cpu else _fastest_dtype(x.device))
     for _ in range(5):
         # Each singular value s becomes 3.4445 s - 4.7750 s^3 + 2.0315 s^5. These are Keller Jordan's coefficients,
         # which lift small values quickly and keep large ones near 1.

@@ -15,6 +15,7 @@ from mindling.errors import MindlingError
 from mindling.locate import checkpoint_step
 from mindling.model.recording import recordable_stream
 from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.augment import Augmenter
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.checkpoint.files import read_state
 from mindling.train.checkpoint.results import ModelWriter, result_step
@@ -202,6 +203,7 @@ def _build_loop(
     base = run_folder.keep_base(stage, initial, folder, resumed=checkpoint is not None)
     model = initial.build(tokenizer).to(accelerator.device)
     objective = stage.objective(model)  # Before the checkpoint's weights: DPO's reference is the initial model.
+    model.dropout = torch.tensor(options.dropout, device=model.device) if options.dropout else None
     if model.config.num_experts:
         objective = Balanced(objective, options.router_aux_loss_coef)
     if checkpoint is not None:
@@ -257,6 +259,7 @@ def _build_loop(
     )
     return TrainingLoop(
         source=source,
+        augmenter=Augmenter(tokenizer, options.seed, options.dropout, getattr(options, "token_splitting", 0)),
         updater=updater,
         progress=progress,
         recovery=Recovery(guard, progress, precision, checkpointer, metrics, None if probe_rows is None else probe),

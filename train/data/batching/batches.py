@@ -27,6 +27,8 @@ class Batch:
     """The id that follows each trained position."""
     examples: Sequence[Example]
     real_positions: int
+    seed: int | None = None
+    """Of dropout, if the run has any."""
 
     @classmethod
     def of(cls, examples: Sequence[Example], max_seq_len: int, pin: bool = False) -> Self:
