@@ -119,6 +119,8 @@ def run_stage(stage: Stage) -> Path:
                 loop.recovery.guard.restore(state["guard"])
                 loop.recovery.forget_retries(checkpoint_step(checkpoint))
             loop.recovery.resume(checkpoint)
+            if data.is_migrating:  # They were measured on other rows.
+                loop.recovery.guard.recent.probe_losses.clear()
 
         # 6. Train. A run can be at its end without its results: after a kill, or when its limit has been lowered.
         if loop.progress.finished and on_first_process(lambda: result_step(folder / "model")) == loop.progress.step:

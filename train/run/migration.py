@@ -1,0 +1,140 @@
+"""The one way for a run of an earlier version to go on, when today's reader makes something else of its data.
+
+A checkpoint knows its data only by the fingerprints of what was read. If those are not today's, either the rules have
+changed or the files have. This module tells which, and `LanePosition.carried_over` finds the place in the new order.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from mindling.console import say
+from mindling.errors import MindlingError
+from mindling.locate import checkpoint_folders
+from mindling.train.data.convert.kinds import DOCUMENT_SUFFIXES, ROW_SUFFIXES, SUBTITLE_SUFFIXES, suffix_of
+from mindling.train.data.convert.main import Converter
+from mindling.train.data.convert.output import MANY_SMALL_FILES
+from mindling.train.data.convert.prose import text_rows
+from mindling.train.data.convert.text import TextFile
+from mindling.train.data.files.inputs import some
+from mindling.train.data.files.sources import Source, fingerprint_of
+from mindling.train.data.rows.checking import first_rows
+from mindling.train.data.rows.reader import Reader
+
+# Raise the number whenever the same files come to give other rows. It selects no rules: there is only one reader.
+READER_VERSION, THIS_READER = "version of the reader", 3
+# Rows with no other keys, and none of these marks in their texts, have been read alike by every version.
+PLAIN_KEYS = {"text", "system", "instruction", "prompt", "input", "output", "completion", "chosen", "rejected", "id"}
+PLAIN_KEYS |= {"conversations", "messages", "role", "content", "from", "value"}
+MARKS = re.compile(r"</?think>|<tool_|<details|^\[\{")
+ROWS_CHECKED = 1000
+
+
+def migrate(identity: Mapping[str, Any], reader: Reader, run: Path | None) -> Literal["same order", "new order"] | None:
+    """Say what is now read differently. None if nothing is, or if the user has changed the data."""
+    version, saved = identity.get(READER_VERSION, 1), identity["data"]
+    if version == THIS_READER or run is None:
+        return None
+    kept = "The run keeps its weights, optimizer, schedule and history"
+    leak = "Rows that are now held out may have been trained on."
+    if [source.fingerprint() for source in reader.files] != saved:
+        if not (changes := changes_in_files(identity, reader, run)):
+            return None
+        say(f"This version reads the run's data differently: {changes}. {kept}, and takes a new order of data. {leak}")
+        return "new order"
+    names = [
+        each.name for index, each in enumerate(reader.files) if not _is_plain(first_rows(reader, index, ROWS_CHECKED))
+    ]
+    if not names or identity["stage"] == "pretrain":
+        return None
+    # The same lines lie in the same places, so the position holds, and rows that read as before give the same run.
+    say(f"This version may make more of the keys, thoughts and tool calls in {some(names)}. {kept}. {leak}")
+    return "same order"
+
+
+def changes_in_files(identity: Mapping[str, Any], reader: Reader, run: Path) -> str | None:
+    """What the rules have changed since an earlier version, provided that the user's files are as they were."""
+    now = {source: source.fingerprint() for source in reader.files}
+    missing = set(identity["data"]) - set(now.values())
+    new = [source for source, fingerprint in now.items() if fingerprint not in identity["data"]]
+    unread = [*(name for source in reader.inputs.validation for name in source.files), *reader.inputs.skipped]
+
+    # 1. Most files are known by their content, in one of the forms in which they were once read.
+    found, converter = list[str](), Converter(reader.options)
+    for name in (*(source.name for source in new), *unread):
+        if matched := missing and missing.intersection(_earlier_fingerprints(Path(name), converter)):
+            found.append(name)
+            missing -= matched
+
+    # 2. Other conversions cannot be made again as they were. Those files must be older than the checkpoint.
+    others = [source for source in new if source.name not in found and not _is_a_new_kind(source)]
+    rewritten = [source for source in others if _converter_has_changed(source)] if missing else []
+    if len(missing) > len(rewritten):
+        return None
+    saved_at = checkpoint_folders(run)[-1].stat().st_mtime
+    for source in others:
+        may_have_been_passed = not source.was_named and not source.format.startswith("jsonl")
+        if not (source in rewritten or may_have_been_passed):
+            return None
+        if any(Path(name).stat().st_mtime > saved_at for name in source.files):
+            return None
+
+    changed = {*found, *(source.name for source in rewritten)}
+    changes = {
+        "no longer trains on": [name for name in unread if name in changed],
+        "makes other rows of": [source.name for source in new if source.name in changed],
+        "also trains on": [source.name for source in new if source.name not in changed],
+    }
+    return "; ".join(f"it {change} {some(names)}" for change, names in changes.items() if names)
+
+
+def _is_a_new_kind(source: Source) -> bool:
+    """One that was left out of a folder."""
+    return not source.was_named and suffix_of(source.name) in DOCUMENT_SUFFIXES | SUBTITLE_SUFFIXES
+
+
+def _converter_has_changed(source: Source) -> bool:
+    has_new_rule = any(remark.endswith(("left out", "as empty")) for remark in source.notes.remarks)
+    return has_new_rule or source.format.startswith(("JSON", "xlsx", "Parquet", MANY_SMALL_FILES))
+
+
+def _earlier_fingerprints(path: Path, converter: Converter) -> Iterator[str]:
+    """A file may have been read as it is, unpacked, decoded, converted, as one document, or as an array's elements."""
+    with suppress(MindlingError, OSError, ValueError):
+        yield fingerprint_of(path)
+        yield fingerprint_of(unpacked := converter.unpacked(path)[0])
+        with suppress(MindlingError):
+            yield fingerprint_of(converter.convert(path, in_folder=True).path)
+        yield fingerprint_of(decoded := TextFile.of(unpacked, str(path), converter.options.encoding).as_utf8())
+        with decoded.open(encoding="utf-8", newline="\n") as file:
+            if suffix_of(path) in ROW_SUFFIXES:
+                yield _fingerprint_of_rows(_elements(file.read()))
+            else:
+                yield _fingerprint_of_rows(row for row, _ in text_rows(file, "file", converter.options.text_key))
+
+
+def _elements(array: str) -> Iterator[bytes]:
+    """Each as it is spelled, on one line."""
+    decoder, between, position = json.JSONDecoder(strict=False), re.compile(r"[\s,]*"), array.index("[") + 1
+    while (gap := between.match(array, position)) and not array.startswith("]", gap.end()):
+        _, position = decoder.raw_decode(array, gap.end())
+        yield re.sub(r"\r?\n", " ", array[gap.end() : position]).encode()
+
+
+def _fingerprint_of_rows(rows: Iterable[bytes]) -> str:
+    with TemporaryDirectory() as folder:
+        with (path := Path(folder, "rows")).open("wb") as file:
+            file.writelines(row + b"\n" for row in rows)
+        return fingerprint_of(path)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value.keys() <= PLAIN_KEYS and _is_plain(list(value.values()))
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not (isinstance(value, str) and (MARKS.search(value) or value in ("function_call", "tool_call", "tool")))
