@@ -49,7 +49,7 @@ def pretrain(folder: Path, flags: Sequence[object], setup: str = "") -> tuple[li
 def corpus_flags(corpus: Corpus, shape: ModelConfig) -> list[object]:
     sizes = [word for name in SHAPE_FLAGS[:-1] for word in (f"--{name}", getattr(shape, name))]
     files = ["--data_path", corpus.folder / "train.jsonl", "--val_path", corpus.folder / "held_out.jsonl"]
-    return [*files, "--tokenizer", corpus.folder, *sizes]
+    return [*files, "--no_fit_to_data", "--tokenizer", corpus.folder, *sizes]
 
 
 @contextmanager
@@ -70,7 +70,9 @@ def training_parts(corpus: Corpus, options: PretrainOptions) -> Iterator[tuple[W
         objective = (
             Balanced(NextToken(model), options.router_aux_loss_coef) if model.config.num_experts else NextToken(model)
         )
-        updater = WeightUpdater(accelerator, objective, build_optimizer(model, options), options.grad_clip)
+        updater = WeightUpdater(
+            accelerator, objective, build_optimizer(model, options, options.dtype), options.grad_clip
+        )
         source = FileSource(stream, updater.objective.count)
         source.seek(DataPosition([LanePosition()] * options.accumulation_steps))
         if options.compile or options.cuda_graphs:

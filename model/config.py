@@ -52,6 +52,18 @@ class ModelConfig:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def block_weights(self) -> int:
+        """Of the blocks' matrices that one token passes through."""
+        attention = 2 * self.head_size * (self.num_attention_heads + self.num_key_value_heads)
+        feed_forward = 3 * self.intermediate_size * self.num_experts_per_tok
+        return self.num_hidden_layers * self.hidden_size * (attention + feed_forward)
+
+    @property
+    def active_weights(self) -> int:
+        """Those, and the output layer's."""
+        return self.block_weights + self.vocab_size * self.hidden_size
+
+    @property
     def family(self) -> str:
         """The architecture by which other programs know such a model."""
         if self.num_experts:

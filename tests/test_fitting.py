@@ -1,24 +1,26 @@
 """Settings that follow the data, the length of the run and the model's width."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from runs import Process, assert_same_run, column
 from support import corpus, mindling, write_jsonl
 
-from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
+from mindling.model.config import EXPERT_FLAGS, PRESETS, SHAPE_FLAGS
 from mindling.train.options import STAGE_OPTIONS
-from mindling.train.options.resolve import DataFacts, MachineFacts, ModelFacts, Resumed, UpdateSize, resolve
+from mindling.train.options.facts import DataFacts, MachineFacts
+from mindling.train.options.resolve import Resumed, UpdateSize, resolve
 from mindling.train.options.settings import KEPT_ON_RESUME, parse_options, read_toml, with_settings
 
 NO_SIZE = {"batch_size": None, "accumulation_steps": None}
 
 
 def resolved(*flags, stage="pretrain", tokens=1e9, width=512, processes=1, device="cpu", resumed=None):
-    options = parse_options(STAGE_OPTIONS[stage], ["--data_path", "x", *map(str, flags)])
-    machine = MachineFacts(device, processes, "float32", threads=2, tokenizer_threads=2)
-    return resolve(options, DataFacts(int(4 * tokens), tokens), ModelFacts(width, 26_000_000), machine, resumed)
+    options = parse_options(STAGE_OPTIONS[stage], ["--data_path", "x", "--no_fit_to_data", *map(str, flags)])
+    machine = MachineFacts(device, processes, "float32", 2, 2, 1e11, options.max_minutes and 60 * options.max_minutes)
+    shape = replace(PRESETS["26m"], hidden_size=width)
+    return resolve(options, DataFacts(4 * tokens, tokens=tokens), shape, machine, resumed)
 
 
 def fast(*flags, **facts):

@@ -7,16 +7,14 @@ import re
 import shlex
 import subprocess
 import sys
-import tomllib
 
 import pytest
-from support import ROOT, mindling
+from support import mindling
 
 from mindling.commands.demo import quiz_questions
 from mindling.sample import sample_rows
 from mindling.sample.rows import all_questions
 from mindling.sample.world import LANGUAGES
-from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.preferences import Preferences
@@ -45,11 +43,6 @@ def test_held_back_questions_are_in_no_stage_and_the_others_are_trained(texts):
     assert [question.text for question in held_back if "\n" + question.text[:-1].lower() in everything] == []
     assert [q.text for q in quiz_questions(held_back=True) if q.text[:-1].lower() in everything] == []
     assert all(f"user\n{question.text}" in texts["sft"] for question in quiz_questions(held_back=False))
-
-
-def test_the_text_fills_the_recipes_vocabulary(texts):
-    size = tomllib.loads((ROOT / "train" / "recipes" / "sample-pretrain.toml").read_text())["vocab_size"]
-    assert Tokenizer.train(texts["pretrain"], size).vocab_size == size
 
 
 def test_the_chats_of_the_first_release_are_still_the_first_rows():

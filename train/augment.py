@@ -39,7 +39,7 @@ class Augmenter:
         return varied
 
     def _split(self, row: Tokens, random: np.random.Generator) -> Tokens:
-        """The row keeps its length, so the shapes and the count of targets stay. What overflows waits for a next pass."""
+        """The row keeps its length, so the shapes and the count of targets stay. The overflow is left out this time."""
         if not row.trained[1:].all():  # In a chat, the marks of what is trained would no longer fit.
             return row
         ids = split_tokens(row.ids, self.tokenizer.halves, self.token_splitting, random)

@@ -20,9 +20,9 @@ def distill(options: DistillOptions) -> Path:
     from mindling.train.data.rows.formats import holds_chats
     from mindling.train.objectives.distillation import Distillation
     from mindling.train.report.samples import reply_to_a_question, text_from_nothing
+    from mindling.train.run.choosing import with_length
     from mindling.train.run.folder import earlier_run
     from mindling.train.run.initial_model import load_teacher, student_of
-    from mindling.train.run.length import with_length
     from mindling.train.run.main import run_stage
     from mindling.train.run.stage import Stage
 

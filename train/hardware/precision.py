@@ -18,7 +18,7 @@ FALLBACK_SCALE = 1024.0
 # scaler. On Apple's GPUs, half precision depends on the version of macOS.
 SUITED_DTYPES = {"cuda": "float16", "xpu": "bfloat16", "mps": "float32", "cpu": "float32"}
 # In a narrower model, the matrix products are too small a part of the work to repay converting for them.
-NARROWEST_FOR_CPU_BF16 = 128
+NARROWEST_FOR_CPU_BF16 = 96
 
 
 def choose_dtype(requested: str, device: torch.device, width: int = 0) -> str:

@@ -22,6 +22,8 @@ from mindling.train.options.bounds import (
     ShareBelowOne,
 )
 
+# Each optimizer's usual rate, as a multiple of AdamW's: they scale their steps differently.
+RATE_FACTORS = {"adamw": 1.0, "muon": 10.0, "lion": 0.3, "adafactor": 20.0}
 Fittable = Literal[
     "batch_size",
     "accumulation_steps",
@@ -40,13 +42,15 @@ class RunOptions(Bounded):
     val_path: str | None = None
     """Held-out data. Without it, a small share of the training data is set aside."""
     val_fraction: ShareBelowOne = 0.02
-    """The share to set aside, up to about 400 kB. 0 trains on everything."""
+    """The share to set aside, up to about 400 kB. 0 trains on everything, as SFT does with under 1,000 chats."""
     out_dir: Path | None = None
     """The run folder. By default, a new one under runs/."""
     resume: bool = False
     """Continue from the newest whole checkpoint, with the run's own settings as the defaults."""
     config: str | None = None
     """A TOML file of these settings, or the name of a built-in recipe such as `fast`. Flags override it."""
+    fit_to_data: bool = True
+    """On small data, or in little time, choose the shape, the epochs and the rest that is left open to suit."""
     model: str | None = None
     """Weights to start from: a run folder, a checkpoint, a model folder or a Hub id."""
     tokenizer: str | None = None
@@ -64,7 +68,7 @@ class BatchOptions(Bounded):
     """The size of an update."""
 
     max_seq_len: Length = 512
-    """Positions in one sequence. Unless it is given, it is raised to fit long chats."""
+    """Positions in one sequence. Unless it is given, it is lowered for a small model and raised for long chats."""
     batch_size: Count = 16
     """A micro-batch holds at most this many times max_seq_len positions, so short texts come in more rows."""
     accumulation_steps: Count | None = None
@@ -80,7 +84,7 @@ class ScheduleOptions(Bounded):
     """The length of a run, and the course of its learning rate."""
 
     epochs: Positive | None = None
-    """Passes over the data. By default 1, or as many as max_steps or max_minutes take."""
+    """Passes over the data. By default as many as suit small data; else 1, or what max_steps or max_minutes take."""
     max_steps: Count | None = None
     """End after this many updates."""
     max_minutes: Positive | None = None
@@ -124,16 +128,18 @@ class OptimizerOptions(Bounded):
     """The update rule."""
 
     default_rate: ClassVar[float]
-    """The stage's peak rate for AdamW, from which resolve.py works out the usual one of any run."""
+    """The stage's peak rate for AdamW, on all the weights of the standard model."""
 
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adamw"
-    """The update rule."""
+    """The update rule. Pretraining on small data takes muon, unless learning_rate is given."""
     learning_rate: Positive | None = None
-    """The peak rate. For AdamW: 1e-3 in pretraining, 1e-4 in SFT, 2e-5 in DPO and GRPO; ten times that with LoRA."""
+    """The peak rate. For AdamW on 26m: 1e-3 in pretraining, 1e-4 in SFT, 2e-5 in DPO and GRPO; tenfold with LoRA."""
     embedding_lr_factor: Positive = 1.0
     """The rate of embeddings and norms, as a multiple of learning_rate."""
     weight_decay: NonNegative = 0.1
     """For the blocks' matrices. Embeddings and norms have none."""
+    dropout: ShareBelowOne = 0.0
+    """In training, set this share of each block's outputs to zero at random. The saved model has no dropout."""
     beta1: ShareBelowOne = 0.9
     """How slowly the mean gradient changes."""
     beta2: ShareBelowOne | None = None
@@ -146,6 +152,14 @@ class OptimizerOptions(Bounded):
     """The largest norm that an update's gradient may have."""
     router_aux_loss_coef: NonNegative = 0.01
     """With experts, the weight of the loss that keeps all of them in use."""
+
+    @property
+    def usual_rate(self) -> float:
+        return self.default_rate * RATE_FACTORS[self.optimizer]
+
+    @property
+    def peak_rate(self) -> float:
+        return round(self.usual_rate, 12) if self.learning_rate is None else self.learning_rate
 
 
 @dataclass(frozen=True, kw_only=True)

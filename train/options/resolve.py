@@ -1,55 +1,25 @@
-"""Choosing whatever the settings leave open. `resolve` is pure: the same settings and facts give the same run.
+"""Choosing whatever the settings still leave open. `resolve` is pure: the same settings and facts give the same run.
 
-`settings.py` has merged what was given, and `run/main.py` measures the facts. They depend on the model's shape
-(`PretrainOptions.shape`) and on `--max_seq_len` (`run/length.py`), so those two are settled before.
+`settings.py` has merged what was given, and `fitting.py` has suited a new run to small data.
 """
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mindling.model.config import ModelConfig
 from mindling.text import counted
-from mindling.train.options.groups import BatchOptions, OptimizerOptions
-from mindling.train.options.stages import DistillOptions, TrainOptions, TuneOptions
+from mindling.train.options.facts import OPERATIONS_A_WEIGHT, DataFacts, MachineFacts, tokens_per_second
+from mindling.train.options.groups import BatchOptions
+from mindling.train.options.stages import TrainOptions
 
 # The standard update is 4 micro-batches of 16 rows of 512 positions, and AdamW's usual beta2 goes with it.
 USUAL_MICRO_BATCHES, USUAL_UPDATE_POSITIONS, USUAL_BETA2 = 4, 4 * 16 * 512, 0.95
 # That size suits gigabytes. On a small file it would make a handful of updates, too few to learn from.
 ENOUGH_UPDATES = 200
 MANY_ACCUMULATION_STEPS = 64
-# Each optimizer's usual rate, as a multiple of AdamW's: they scale their steps differently.
-RATE_FACTORS = {"adamw": 1.0, "muon": 10.0, "lion": 0.3, "adafactor": 20.0}
-# A token takes two operations for each weight in the forward pass, and four in the backward pass.
-OPERATIONS_A_WEIGHT = 6
 # A Muon step costs as much as this many tokens for each unit of the model's width.
 MUON_STEP_TOKENS = 3
-
-
-@dataclass(frozen=True)
-class DataFacts:
-    bytes: int
-    positions: float
-    """The tokens of one epoch, judging by a sample."""
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    width: int
-    active_parameters: int
-    """Those that one token passes through."""
-
-
-@dataclass(frozen=True)
-class MachineFacts:
-    device: str
-    processes: int
-    dtype: str
-    """--dtype, or with `auto` the one that suits the device."""
-    threads: int
-    """This process's share of the cores."""
-    tokenizer_threads: int
-    products_per_second: float | None = None
-    """Operations in bare matrix products. Measured only if --fit has to plan for --max_minutes."""
 
 
 class UpdateSize(NamedTuple):
@@ -77,7 +47,7 @@ class Resolved(NamedTuple):
 
 
 def resolve(
-    options: TrainOptions, data: DataFacts, model: ModelFacts, machine: MachineFacts, resumed: Resumed | None = None
+    options: TrainOptions, data: DataFacts, shape: ModelConfig, machine: MachineFacts, resumed: Resumed | None = None
 ) -> Resolved:
     """Each step fills in only what is None or named in --fit, and may build on the steps before it.
 
@@ -86,17 +56,19 @@ def resolve(
     notes: list[str] = []
 
     # 1. The length of the run in tokens, as the epochs and as the clock would have it. No limit is an infinite one.
-    in_epochs = data.positions * options.epoch_limit if options.epoch_limit else math.inf
+    assert data.tokens is not None
+    in_epochs = data.tokens * options.epoch_limit if options.epoch_limit else math.inf
     in_time = math.inf
-    if options.max_minutes and machine.products_per_second:
-        speed = machine.processes * machine.products_per_second / 2  # Training reaches about half of the bare speed.
-        in_time = 60 * options.max_minutes * speed / (OPERATIONS_A_WEIGHT * model.active_parameters)
+    if options.fit and machine.seconds:
+        in_time = machine.seconds * tokens_per_second(shape, machine)
+    if options.fit_to_data and options.max_steps:
+        in_time = min(in_time, tokens_in_steps(options, options.max_seq_len))
 
     # 2. The size of an update. It decides which rows each update holds, so a resumed run keeps its own.
     if resumed:
         size = _resumed_size(options, resumed, machine.processes, notes)
     else:
-        size = _new_size(options, in_epochs, in_time, model.width, machine.processes, notes)
+        size = _new_size(options, in_epochs, in_time, shape.hidden_size, machine.processes, notes)
     positions = size.micro_batches * size.batch_size * options.max_seq_len
     options = options.filled(
         batch_size=size.batch_size,
@@ -105,14 +77,15 @@ def resolve(
     )
 
     # 3. The peak learning rate: the one given, or else the usual one. optim/schedule.py takes each step's from it.
-    options = options.filled(learning_rate=peak_rate(options))
+    options = options.filled(learning_rate=options.peak_rate)
 
     # 4. What --fit names, which may be that rate too. These follow the number of updates, known only since step 2.
     if not resumed:
-        step_cost = positions + MUON_STEP_TOKENS * model.width
-        updates = min(options.max_steps or math.inf, in_epochs / positions, in_time / step_cost)
-        options = options.filled(**_fitted_settings(options, updates, model.width))
-    options = options.filled(fit=())  # So that this run's config.toml repeats it.
+        updates = min(options.max_steps or math.inf, min(in_epochs, in_time) / positions)
+        options = options.filled(**_fitted_settings(options, updates, shape.hidden_size))
+        if options.fit_to_data and "weight_decay" in options.fit:
+            options = options.filled(weight_decay=_decay_against_reciting(options.peak_rate, data.tokens / positions))
+    options = options.filled(fit=(), fit_to_data=False)  # So that this run's config.toml repeats it.
 
     # 5. beta2. AdamW averages over about 1 / (1 - beta2) updates. Smaller ones are noisier, so it needs more of them.
     if options.beta2 is None:
@@ -123,27 +96,13 @@ def resolve(
     if options.compile is None and resumed and machine.device == "cpu":
         options = options.filled(compile=resumed.compile)
     if options.compile is None:
-        options = options.filled(compile=_repays_compiling(options, positions, data, model, machine.device))
+        options = options.filled(compile=_repays_compiling(options, positions, data, shape, machine))
 
     # 7. The precision and the threads are the machine's.
     options = options.filled(
         dtype=machine.dtype, num_threads=options.num_threads or machine.threads, num_workers=machine.tokenizer_threads
     )
     return Resolved(options, size.micro_batches, notes)
-
-
-def peak_rate(options: OptimizerOptions) -> float:
-    return round(usual_rate(options), 12) if options.learning_rate is None else options.learning_rate
-
-
-def usual_rate(options: OptimizerOptions) -> float:
-    """The stage's `default_rate` in stages.py, which is AdamW's for all the weights, suited to this run."""
-    rate = options.default_rate * RATE_FACTORS[options.optimizer]
-    if isinstance(options, TuneOptions) and options.lora_rank:
-        rate *= 10  # An adapter starts at zero, and has few weights with which to make the whole change.
-    if isinstance(options, DistillOptions) and options.model is None:
-        rate *= 10  # A new student takes pretraining's rate, and a trained one SFT's.
-    return rate
 
 
 def fewest_updates(options: TrainOptions) -> int:
@@ -225,7 +184,7 @@ def _fitted_settings(options: TrainOptions, updates: float, width: int) -> dict[
     length = max(updates, TUNED_UPDATES) / TUNED_UPDATES
     settings = {
         # A short run has to hurry, at 1.2 times the usual rate. One that is ten times as long takes half of that.
-        "learning_rate": float(f"{1.2 * usual_rate(options) * length**-0.3:.2g}"),
+        "learning_rate": float(f"{1.2 * options.usual_rate * length**-0.3:.2g}"),
         # A longer run can afford to average over more steps: from 0.85 up to Muon's usual 0.95.
         "muon_momentum": round(min(0.95, 1 - 0.15 / length**0.7), 3),
         # It also has more time to let its weights grow, so it holds them back more: from 0.01 up to 0.05.
@@ -239,18 +198,31 @@ def _fitted_settings(options: TrainOptions, updates: float, width: int) -> dict[
     return {name: value for name, value in settings.items() if name in options.fit}
 
 
-# Compiling takes up to a minute, which a run repays from about five minutes on.
-LONG_MINUTES = 5
+def tokens_in_steps(options: TrainOptions, max_seq_len: int) -> float:
+    """Where only the steps are given, the size of an update follows from the tokens, and they from it."""
+    steps, micro_batches = options.max_steps or math.inf, options.accumulation_steps or USUAL_MICRO_BATCHES
+    return steps * min(micro_batches * options.batch_size * max_seq_len, 1.2**2 * steps * max_seq_len / TUNED_SEQ_LEN)
+
+
+def _decay_against_reciting(rate: float, updates_an_epoch: float) -> float:
+    """A weight forgets within 1 / (rate * decay) updates. In two passes, what only one passage has taught it fades."""
+    return float(f"{max(0.01, 1 / (rate * max(2 * updates_an_epoch, 100))):.2g}")
+
+
+# Compiling takes up to a minute, which a run repays from about five minutes on. On a CPU in bf16 it gains more.
+LONG_SECONDS, LONG_CPU_OPERATIONS = 300, 3e13
 LONG_CUDA_STEPS, LONG_CUDA_BYTES = 2000, 200_000_000
-LONG_CPU_OPERATIONS = 3e13  # Five minutes of a laptop's work.
 
 
-def _repays_compiling(options: TrainOptions, positions: int, data: DataFacts, model: ModelFacts, device: str) -> bool:
+def _repays_compiling(
+    options: TrainOptions, positions: int, data: DataFacts, shape: ModelConfig, machine: MachineFacts
+) -> bool:
     """The first limit that is reached ends the run, so every limit has to be a long one."""
     steps, epochs = options.max_steps or math.inf, options.epoch_limit or math.inf
-    if (options.max_minutes or math.inf) < LONG_MINUTES:
+    share = 0.4 if (machine.device, machine.dtype) == ("cpu", "bfloat16") else 1
+    if (machine.seconds or math.inf) < share * LONG_SECONDS:
         return False
-    if device == "cuda":
+    if machine.device == "cuda":
         return steps >= LONG_CUDA_STEPS and data.bytes * epochs >= LONG_CUDA_BYTES
-    tokens = min(steps * positions, data.positions * epochs)
-    return device == "cpu" and OPERATIONS_A_WEIGHT * model.active_parameters * tokens >= LONG_CPU_OPERATIONS
+    operations = OPERATIONS_A_WEIGHT * shape.active_weights * min(steps * positions, (data.tokens or 0) * epochs)
+    return machine.device == "cpu" and operations >= share * LONG_CPU_OPERATIONS

@@ -1,4 +1,4 @@
-"""Merging the settings that were given. `resolve.py` then chooses whatever they leave open."""
+"""Merging the settings that were given. `fitting.py` and `resolve.py` then choose whatever they leave open."""
 
 import difflib
 import tomllib
@@ -37,11 +37,11 @@ FREE_GROUPS = (
 )
 MAY_CHANGE_ON_RESUME = {
     *(field.name for group in FREE_GROUPS for field in fields(group) if field.name != "optimizer"),
-    *("out_dir", "resume", "config", "push_to_hub", "strict", "max_skipped"),
+    *("out_dir", "resume", "config", "push_to_hub", "token_splitting", "strict", "max_skipped"),
     # What these lead to is compared, instead of how they are spelled.
     *("data_path", "encoding", "text_unit", "val_path", "val_fraction", "model", "tokenizer"),
     # These have had their effect.
-    *("accumulation_steps", "min_updates", "fit", "zero_init"),
+    *("accumulation_steps", "min_updates", "fit", "fit_to_data", "zero_init"),
 }
 KEPT_ON_RESUME = {
     field.name for kind in (PretrainOptions, TuneOptions) for field in fields(kind)
@@ -50,9 +50,6 @@ KEPT_ON_RESUME = {
 SAMPLE_YIELDS = {
     ("epochs", "max_steps", "max_minutes"): ("epochs", "max_steps"),
     ("optimizer", "lora_rank"): ("learning_rate",),
-    ("warmup_fraction",): ("warmup_steps",),
-    ("model", "tokenizer", "teacher"): ("vocab_size",),
-    ("model",): ("preset",),
 }
 TYPE_NAMES = {"int_type": "a whole number", "bool_type": "true or false", "string_type": "text in quotes"}
 

@@ -56,6 +56,10 @@ class TrainOptions(
     def given(self) -> frozenset[str]:
         return frozenset(vars(self)["_given"])
 
+    def is_open(self, name: str) -> bool:
+        """Whether nothing has set it: no flag, no file and no earlier step."""
+        return name not in self.given and getattr(self, name) == self.__dataclass_fields__[name].default
+
     def filled(self, **values: Any) -> Self:
         """A copy with values that Mindling has worked out, and which so do not count as chosen."""
         copy = replace(self, **values)
@@ -70,7 +74,7 @@ class TrainOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainOptions(TrainOptions):
-    """Train a new model on text. Without --data_path: the tiny model, on a generated sample."""
+    """Train a new model on text. Without --data_path: on a generated sample."""
 
     stage = "pretrain"
     sample_recipe = "sample-pretrain"
@@ -78,7 +82,7 @@ class PretrainOptions(TrainOptions):
     main_flags = ("data_path", "preset", "config", *USUAL_FLAGS, "tokenizer", "sample_prompts")
 
     preset: Literal["tiny", "26m", "64m", "104m", "198m"] | None = None
-    """The model's shape. By default 26m. 198m has experts."""
+    """The model's shape. By default 26m, or on small data a smaller one. 198m has experts."""
     hidden_size: int | None = None
     """Overrides the preset's width."""
     num_hidden_layers: int | None = None
@@ -90,13 +94,15 @@ class PretrainOptions(TrainOptions):
     intermediate_size: int | None = None
     """Overrides the preset's feed-forward width."""
     vocab_size: int | None = None
-    """The size of the tokenizer to train. By default 6400."""
+    """The size of the tokenizer to train. By default 6400, or less for small data."""
     num_experts: int | None = None
     """Give each block this many feed-forward networks, and a router that chooses among them."""
     num_experts_per_tok: int | None = None
     """How many of them each token goes to. By default 1."""
     zero_init: bool = False
     """Start each block's output projections at zero."""
+    token_splitting: ShareBelowOne = 0.0
+    """The chance that a token is trained as the two that it was merged from, in all but the end of the run."""
 
     @property
     def preset_name(self) -> str:
@@ -115,6 +121,8 @@ class PretrainOptions(TrainOptions):
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions(TrainOptions):
     main_flags = (*TrainOptions.main_flags, "lora_rank")
+    rows_to_learn_from: ClassVar[float] = 400_000
+    """As many as a model of a million weights needs in one pass. Fewer rows get more passes. With 0, never."""
 
     loss_scale: Scale = 32_768.0
     """Under float16, the loss is multiplied by this at first, so that small gradients survive."""
@@ -127,6 +135,11 @@ class TuneOptions(TrainOptions):
         *("gate_proj", "up_proj", "down_proj"),
     )
     """The layers that get an adapter."""
+
+    @property
+    def usual_rate(self) -> float:
+        """An adapter starts at zero, and has few weights with which to make the whole change."""
+        return super().usual_rate * (10 if self.lora_rank else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +158,7 @@ class DPOOptions(TuneOptions):
     stage = "dpo"
     sample_recipe = "sample-dpo"
     default_rate = 2e-5  # The model should only shift among answers that it can give already.
+    rows_to_learn_from = 4000
 
     loss_scale: Scale = 4096.0
     """Under float16, the loss is multiplied by this at first. A pair's loss sums many tokens, so it needs less."""
@@ -157,8 +171,9 @@ class DistillOptions(PretrainOptions, TuneOptions):
     """Train a student on text or chats, guided by --teacher. The student is --model, or else new, of --preset."""
 
     stage = "distill"
-    sample_recipe = "sample-pretrain"
+    sample_recipe = "sample-distill"
     default_rate = 1e-4  # As in SFT.
+    rows_to_learn_from = 0
     main_flags = ("teacher", "model", "preset", "data_path", "alpha", *USUAL_FLAGS)
 
     teacher: str | None = None
@@ -170,6 +185,11 @@ class DistillOptions(PretrainOptions, TuneOptions):
     kl_direction: Literal["forward", "reverse"] = "forward"
     """forward makes the student cover all that the teacher might say; reverse lets it keep to a part of that."""
 
+    @property
+    def usual_rate(self) -> float:
+        """A new student takes pretraining's rate, and a trained one SFT's."""
+        return super().usual_rate * (10 if self.model is None else 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOOptions(TuneOptions):
@@ -179,6 +199,7 @@ class GRPOOptions(TuneOptions):
     sample_recipe = "sample-grpo"
     guarded_eval_interval = 25
     default_rate = 2e-5  # As in DPO.
+    rows_to_learn_from = 0
     main_flags = ("model", "data_path", "reward", "num_generations", "max_new_tokens", *USUAL_FLAGS)
 
     reward: tuple[str, ...] = ()
@@ -220,6 +241,8 @@ class GRPOOptions(TuneOptions):
         super().__post_init__()
         if not all(map(math.isfinite, self.reward_weights)):
             raise MindlingError("--reward_weights must all be finite numbers.")
+        if self.dropout:
+            raise MindlingError("GRPO has to train the very model that wrote the replies. Leave out --dropout.")
 
     @property
     def fewest_rows(self) -> int:

@@ -33,6 +33,7 @@ from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_who
 from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
 from mindling.train.data.rows.reader import Reader
 from mindling.train.options import TrainOptions
+from mindling.train.options.facts import DataFacts
 from mindling.train.run.migration import migrate
 
 FEWEST_PROBE_ROWS, MOST_PROBE_ROWS, PROBE_POSITIONS = 8, 32, 2048
@@ -57,9 +58,15 @@ class RunData:
     order: int = 0
     """How many migrations have given the run a new order of data."""
     is_migrating: bool = False
+    is_resumed: bool = False
+    val_reader: Reader | None = None
 
     @classmethod
-    def open(
+    def open(cls, options: TrainOptions, row_format: RowFormat[Any]) -> Self:
+        return cls.read(options, row_format).prepared(options)
+
+    @classmethod
+    def read(
         cls,
         options: TrainOptions,
         row_format: RowFormat[Any],
@@ -85,18 +92,23 @@ class RunData:
             data = cls._as_it_began(reader, identity, options)
         else:
             check_and_announce(reader)
-            is_text = isinstance(row_format, Documents)
-            data = cls(reader, piece_size(reader.blocks.total_bytes, options.max_seq_len) if is_text else None)
-        reader = data.reader
-        for source in reader.sources:
+            data = cls(reader, None)
+        data.val_reader = reader_of(val_inputs, row_format, options) if val_inputs else None
+        for source in data.reader.sources:
             source.start_watching()
-        if data.piece_bytes:
-            data.reader = with_long_documents_cut(reader, data.piece_bytes)
-        if val_inputs:
-            data._hold_out_val_path(reader_of(val_inputs, row_format, options))
-        else:
-            data._hold_out_a_share(options.val_fraction)
         return data
+
+    def prepared(self, options: TrainOptions) -> Self:
+        """Cut long documents and hold rows out, once the options have been fitted to the data."""
+        if not self.is_resumed and isinstance(self.reader.format, Documents):
+            self.piece_bytes = piece_size(self.reader.blocks.total_bytes, options.max_seq_len)
+        if self.piece_bytes:
+            self.reader = with_long_documents_cut(self.reader, self.piece_bytes)
+        if self.val_reader:
+            self._hold_out_val_path(self.val_reader)
+        else:
+            self._hold_out_a_share(options.val_fraction)
+        return self
 
     @classmethod
     def _as_it_began(cls, reader: Reader, identity: dict[str, Any], options: TrainOptions) -> Self:
@@ -110,6 +122,7 @@ class RunData:
             by_prompt=identity.get(BY_PROMPT, False),
             order=identity.get(ORDER, 0) + (migration == "new order"),
             is_migrating=migration is not None,
+            is_resumed=True,
         )
 
     def _hold_out_val_path(self, val_reader: Reader) -> None:
@@ -138,14 +151,14 @@ class RunData:
         if patience and not self.held_out_records:
             raise MindlingError("--patience needs held-out rows, and this run has none. Give --val_path, or more data.")
 
-    def estimate_positions(self, tokenizer: Tokenizer, max_seq_len: int) -> float:
-        """The positions of one epoch, judging by a sample."""
-        blocks = self.reader.blocks
-        examples = self.reader.format.encode(
-            list(self.reader.sample(FIT_SAMPLE_BYTES)), tokenizer, max_seq_len
-        ).examples
-        sampled_share = len(blocks.sample(FIT_SAMPLE_BYTES)) / len(blocks.in_order())
-        return sum(len(tokens.ids) for example in examples for tokens in example) / sampled_share
+    def facts(self, tokenizer: Tokenizer | None, max_seq_len: int) -> DataFacts:
+        blocks, rows = self.reader.blocks, self.reader.format
+        read = self.reader.read(blocks.sample(FIT_SAMPLE_BYTES))
+        scale = len(blocks.in_order()) / len(blocks.sample(FIT_SAMPLE_BYTES))
+        size = sum(len(text.encode()) for record in read.records for text in rows.texts(record))
+        examples = rows.encode(read.records, tokenizer, max_seq_len).examples if tokenizer else []
+        tokens = scale * sum(len(tokens.ids) for example in examples for tokens in example) if tokenizer else None
+        return DataFacts(scale * size, scale * max(1, len(read.records)), tokens, bool(self.reader.inputs.validation))
 
     def probe_batches(
         self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int

@@ -42,13 +42,6 @@ class InitialModel:
         with torch.device("meta"):
             return sum(weight.numel() for weight in GPT(self.shape).parameters())
 
-    @property
-    def active_parameters(self) -> int:
-        """Those that one token passes through."""
-        shape = self.shape
-        spare = max(0, shape.num_experts - shape.num_experts_per_tok) * shape.num_hidden_layers
-        return self.parameters - spare * 3 * shape.hidden_size * shape.intermediate_size
-
 
 def model_to_pretrain(options: PretrainOptions) -> InitialModel:
     """A new model with random weights, or else `--model`, to be trained further."""

@@ -1,7 +1,7 @@
 """Running a stage from its start to its end. Everything that can be refused is refused first."""
 
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,26 +24,16 @@ from mindling.train.data.batching.lanes import LanePosition
 from mindling.train.data.batching.source import DataPosition, SourceError
 from mindling.train.guard.recovery import Recovery
 from mindling.train.guard.signals import StopRequest, resume_command
-from mindling.train.hardware import cpu, speed
+from mindling.train.hardware import cpu
 from mindling.train.hardware.memory import refuse_to_swap
-from mindling.train.hardware.precision import Precision, choose_dtype
+from mindling.train.hardware.precision import Precision
 from mindling.train.hardware.processes import build_accelerator, joined, on_first_process, refuse_unsupported
 from mindling.train.hardware.runner import explained_out_of_memory
 from mindling.train.loop import TrainingLoop
 from mindling.train.objectives.balancing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import TrainOptions
-from mindling.train.options.resolve import (
-    DataFacts,
-    MachineFacts,
-    ModelFacts,
-    Resolved,
-    Resumed,
-    UpdateSize,
-    leaves_batch_size_open,
-    resolve,
-)
-from mindling.train.options.settings import saved_settings
+from mindling.train.options.resolve import leaves_batch_size_open
 from mindling.train.progress import ResumeState, RunProgress
 from mindling.train.report.evaluation import Evaluator
 from mindling.train.report.held_out import HeldOut, HeldOutBatches, measure_together
@@ -51,12 +41,11 @@ from mindling.train.report.metrics import Metrics
 from mindling.train.report.reporter import Reporter
 from mindling.train.report.samples import ChosenSamples, Sample
 from mindling.train.report.trackers import refuse_missing_trackers, trackers
+from mindling.train.run import choosing, summary
 from mindling.train.run import folder as run_folder
-from mindling.train.run import summary
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
 from mindling.train.run.initial_model import InitialModel, own_tokenizer
-from mindling.train.run.length import fitted_to_rows
 from mindling.train.run.stage import Stage
 from mindling.train.update import WeightUpdater
 
@@ -79,27 +68,26 @@ def run_stage(stage: Stage) -> Path:
     earlier = run_folder.earlier_run(stage.options)
     initial = run_folder.initial_model_of(stage, earlier)
     if not stage.options.data_path:
-        summary.announce_built_in_rows(initial.settings.get("preset"))
-    data = RunData.open(stage.options, stage.rows, stage.built_in_rows, earlier.identity if earlier else None)
-    data.refuse_patience_without_held_out(stage.options.patience)
-    if earlier is None:
-        stage, initial = fitted_to_rows(stage, initial, data)
+        say("Without --data_path, this run uses the built-in sample of generated Chinese and English.")
+    data = RunData.read(stage.options, stage.rows, stage.built_in_rows, earlier.identity if earlier else None)
 
-    with (
-        joined(device) as processes,
-        run_folder.opened(stage.options) as (folder, checkpoint),
-        recordable_stream(processes.device, wanted=bool(stage.options.cuda_graphs)),
-        explained_out_of_memory(),
-    ):
+    with joined(device) as processes, explained_out_of_memory(), ExitStack() as stack:
         cpu.use_cores(stage.options.num_threads, processes.device)
         refuse_to_swap(processes.device)
+
+        # 3. Choose whatever the settings leave open: first what suits the data, then, with a tokenizer, the rest.
+        saved = earlier.config if earlier else {}
+        machine = choosing.measure_machine(stage.options, initial.shape.hidden_size, saved)
+        if earlier is None:
+            stage, initial = choosing.fitted_to_data(stage, initial, data, machine)
+        data.prepared(stage.options).refuse_patience_without_held_out(stage.options.patience)
+        folder, checkpoint = stack.enter_context(run_folder.opened(stage.options))
+        stack.enter_context(recordable_stream(processes.device, wanted=bool(stage.options.cuda_graphs)))
         tokenizer = initial.tokenizer or own_tokenizer(
             initial.shape.vocab_size, data.reader, data.held_out_hashes, checkpoint
         )
-
-        # 3. Choose whatever the settings leave open.
-        state, saved = (read_state(checkpoint), saved_settings(folder)) if checkpoint else ({}, {})
-        options, lanes, notes = _measure_and_resolve(stage.options, initial, tokenizer, data, state, saved)
+        state = read_state(checkpoint) if checkpoint else {}
+        options, lanes, notes = choosing.resolved(stage.options, initial, tokenizer, data, machine, state, saved)
         options = options.filled(out_dir=folder, **_absolute_paths(options), **initial.settings)
         for note in notes:
             say(note)
@@ -134,38 +122,6 @@ def run_stage(stage: Stage) -> Path:
     if options.push_to_hub and is_first:
         say(f"Pushed to {hub.push_model(folder, options.push_to_hub)}")
     return folder
-
-
-def _measure_and_resolve(
-    options: TrainOptions,
-    initial: InitialModel,
-    tokenizer: Tokenizer,
-    data: RunData,
-    state: dict[str, Any],
-    saved: dict[str, Any],
-) -> Resolved:
-    """A resumed run has its checkpoint's `state`, and the settings `saved` in its config.toml."""
-    processes, width = PartialState(), initial.shape.hidden_size
-    # A resumed run keeps its precision, also on a machine where a new run would get another.
-    wanted = saved.get("dtype", "auto") if options.dtype == "auto" else options.dtype
-    # All processes have to choose alike, so only the first one times anything.
-    dtype = on_first_process(lambda: choose_dtype(wanted, processes.device, width))
-    products, resumed = None, None
-    if state:
-        size = UpdateSize(len(state["run"]["places"]), state["identity"]["--batch_size"])
-        resumed = Resumed(size, state["identity"].get(ASKED_BATCH_SIZE), saved.get("compile"))
-    elif options.max_minutes and options.fit:
-        products = on_first_process(lambda: speed.products_per_second(width, dtype, processes.device))
-    machine = MachineFacts(
-        device=processes.device.type,
-        processes=processes.num_processes,
-        dtype=dtype,
-        threads=cpu.default_threads(),
-        tokenizer_threads=cpu.tokenizer_threads(options.num_workers),
-        products_per_second=products,
-    )
-    amount = DataFacts(data.reader.blocks.total_bytes, data.estimate_positions(tokenizer, options.max_seq_len))
-    return resolve(options, amount, ModelFacts(width, initial.active_parameters), machine, resumed)
 
 
 def _absolute_paths(options: TrainOptions) -> dict[str, Any]:
@@ -213,7 +169,7 @@ def _build_loop(
     updater = WeightUpdater(
         accelerator,
         objective,
-        build_optimizer(model, options),
+        build_optimizer(model, options, options.dtype),
         options.grad_clip,
         options.gradient_checkpointing,
         tell=lambda detail: metrics.event(progress.step + 1, "out_of_memory", detail),

@@ -17,15 +17,9 @@ from mindling.train.loop import TrainingLoop
 from mindling.train.optim.schedule import rate_factor
 from mindling.train.options import TrainOptions
 from mindling.train.options.groups import ScheduleOptions
-from mindling.train.options.resolve import peak_rate
 
 NOTABLY_WORSE = 0.01
 TOO_FEW_UPDATES, ENOUGH_UPDATES = 50, 100
-
-
-def announce_built_in_rows(preset: str | None) -> None:
-    shape = f", and the {preset} preset" if preset else ""
-    say(f"Without --data_path, this run uses the built-in sample of generated Chinese and English{shape}.")
 
 
 def announce_start(options: TrainOptions, loop: TrainingLoop) -> None:
@@ -76,7 +70,7 @@ def announce_extension(options: TrainOptions, loop: TrainingLoop) -> None:
         say(f"This run has finished before. When it does again, the earlier model moves to {kept_name(model)}.")
         if result_step(model) == progress.step:
             factor = rate_factor(options, progress.step + 1, progress.share) * loop.recovery.rate_factor
-            rate = peak_rate(options) * factor
+            rate = options.peak_rate * factor
             say(
                 f"The schedule is stretched over the new length, so the learning rate, which had annealed, "
                 f"goes on at {rate:.2g}. Expect the loss to rise for a while, and to fall again as the rate does."
