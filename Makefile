@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+# Or each process that a test starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow lint
 
 install: .venv/requirements.installed
 
@@ -9,7 +12,10 @@ demo: install
 	$(BIN)/mindling demo
 
 test: .venv/requirements-dev.installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/requirements-dev.installed
+	$(PYTEST) -m slow
 
 lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .

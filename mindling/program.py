@@ -27,7 +27,8 @@ def parse_flags(kind: type[Options], args: Sequence[str] | None, name: str) -> O
         prog=name,
         use_underscores=True,
         console_outputs=is_first_process(),
-        config=(tyro.conf.DisallowNone,),
+        # Help comes from docstrings. Searching the source for comments too would take a fifth of a second.
+        config=(tyro.conf.DisallowNone, tyro.conf.HelptextFromCommentsOff),
     )
 
 

@@ -42,7 +42,7 @@ class Card:
 
 
 def _command(words, plan, log):
-    runs.run_with_faults([*words, "--device", "cuda"], plan, dict(os.environ), log)
+    runs.in_child(dict(os.environ), log, runs.run_with_faults, [*words, "--device", "cuda"], plan)
 
 
 def _child(pipe, environment, function, args):
@@ -55,9 +55,7 @@ def _child(pipe, environment, function, args):
 
 
 def _serve(pipe):
-    import torch._dynamo  # noqa: F401  # Once, instead of in every child.
-
-    import mindling.train.run.main  # noqa: F401
+    import preloaded  # noqa: F401
 
     environment = dict(os.environ)
     while True:

@@ -15,8 +15,13 @@ from mindling.model.folder import save_model
 from mindling.tokenizer.bpe import Tokenizer
 
 
+def pytest_collection():
+    gc.disable()  # Imports leave little garbage, and searching for it would take a fifth of their time.
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each gc.collect() would search everything that the tests have imported.
+    gc.enable()
     leave_curves_blank()
 
 

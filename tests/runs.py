@@ -1,9 +1,7 @@
 """Starting very small training runs, in this process or as real ones, and reading what they leave."""
 
 import faulthandler
-import gc
 import json
-import multiprocessing
 import os
 import socket
 import subprocess
@@ -11,16 +9,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 import faults
 import pytest
 import torch
+from forking import FORK, PATCHES, fork_python_programs, run_python, start_server
 from safetensors.torch import load_file
 from support import ROOT, Result, mindling
 
 from mindling.cli import main
-from mindling.train.report import curves, metrics
+from mindling.train.report import metrics
 
 SMALL = {"max_seq_len": 48, "batch_size": 4, "accumulation_steps": 2, "log_interval": 1, "num_threads": 1}
 SMALL |= {"eval_interval": 100, "save_interval": 100}  # Or a run of ten steps would evaluate and save at each.
@@ -32,14 +30,11 @@ SHAPE = {
     "intermediate_size": 64,
 }
 PATIENCE = 180
-# Children are forked from a server that has torch imported, so a real process starts in a moment.
-FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["mindling.train.run.main", "torch._dynamo", "matplotlib.figure", "pytest", "typeguard"])
 
 
 def leave_curves_blank():
-    """Painting curves.png is half of a tiny run's time. A launched run and `mindling plot` still paint it."""
-    metrics.draw_curves = patch("matplotlib.figure.Figure.draw", lambda *_: None)(curves.draw_curves)
+    """Painting curves.png would be half of a tiny run's time. A launched run and `mindling plot` still paint it."""
+    PATCHES.setattr(metrics, "draw_curves", lambda runs, target, *_: target.write_bytes(b"\x89PNG, left blank"))
 
 
 def flags(**options):
@@ -101,29 +96,41 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_with_faults(args, plan, environment, log):
+def train_with_faults(words, code=0, **plan):
+    """In this process, which is quicker than a `Process`. So the faults cannot include a kill."""
+    with pytest.MonkeyPatch.context() as patch:
+        faults.inject(patch, **plan)
+        return mindling(*words, code=code)
+
+
+def in_child(environment, log, function, *args):
     os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     faulthandler.dump_traceback_later(PATIENCE - 5)
-    gc.freeze()
+    function(*args)
+
+
+def run_with_faults(args, plan, cold_steps=False):
     leave_curves_blank()
-    faults.inject(pytest.MonkeyPatch(), **plan)
+    faults.inject(PATCHES, **plan)
+    if args[0] == "run" and not cold_steps:
+        fork_python_programs()
     main(args)
 
 
-class Process:
-    """A `mindling` command in a process of its own, with faults injected."""
+class Forked:
+    """A function in a process of its own. A variable that `environment` sets to None is left out there."""
 
-    def __init__(self, args, environment=None, **plan):
+    def __init__(self, function, *args, environment=None):
         descriptor, self.log = tempfile.mkstemp()
         os.close(descriptor)
-        environment = dict(os.environ) | (environment or {})
-        self.process = FORK.Process(
-            target=run_with_faults, args=([str(arg) for arg in args], plan, environment, self.log)
-        )
+        changed = os.environ | (environment or {})
+        environment = {name: value for name, value in changed.items() if value is not None}
+        start_server()
+        self.process = FORK.Process(target=in_child, args=(environment, self.log, function, *args))
         self.process.start()
 
     def send(self, signal_number):
@@ -140,6 +147,13 @@ class Process:
         return Result(self.process.exitcode, "", output)
 
 
+class Process(Forked):
+    """A `mindling` command, with faults injected. With `cold_steps`, a plan starts a new Python for each step."""
+
+    def __init__(self, args, environment=None, cold_steps=False, **plan):
+        super().__init__(run_with_faults, [str(arg) for arg in args], plan, cold_steps, environment=environment)
+
+
 def run_ranks(args, count=2, code=0, **plan):
     return [rank.wait(code) for rank in start_ranks(args, count, **plan)]
 
@@ -152,15 +166,25 @@ def start_ranks(args, count, **plan):
     return [Process(args, {name: str(value) for name, value in each.items()}, **plan) for each in environments]
 
 
-def start_launcher(config, args, launcher_flags=(), script=ROOT / "train" / "pretrain.py", **popen):
+def launcher_words(config, args, launcher_flags=(), script=ROOT / "train" / "pretrain.py"):
     file = ["--config_file", ROOT / "accelerate_configs" / f"{config}.yaml"] if config else []
-    command = [Path(sys.executable).with_name("accelerate"), "launch", *file, *launcher_flags, script, *args]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([str(word) for word in command], **output | popen)
+    return [str(word) for word in (*file, *launcher_flags, script, *args)]
 
 
-def launch(config, args, launcher_flags=(), succeeds=True, **popen):
-    launcher = start_launcher(config, args, launcher_flags, **popen)
+def fork_launcher(*args, environment=None, **kwargs):
+    """`accelerate launch`, with the launcher and its processes all forked."""
+    words = ["-m", "accelerate.commands.launch", *launcher_words(*args, **kwargs)]
+    return Forked(run_python, words, environment=environment)
+
+
+def start_launcher(config, args, **popen):
+    """`accelerate launch`, just as a user starts it. Each of its processes takes seconds to begin."""
+    command = [str(Path(sys.executable).with_name("accelerate")), "launch", *launcher_words(config, args)]
+    return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | popen)
+
+
+def launch(config, args, **popen):
+    launcher = start_launcher(config, args, **popen)
     output, _ = launcher.communicate(timeout=300)
-    assert (launcher.returncode == 0) == succeeds, output
+    assert launcher.returncode == 0, output
     return output

@@ -15,6 +15,7 @@ def fresh_compiler():
     counters.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "as_on_a_gpu"),
     [({"batch_size": 1, "max_steps": 30}, False), ({"stage": "dpo", "max_steps": 6}, True)],

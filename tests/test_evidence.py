@@ -2,7 +2,7 @@
 
 import faults
 import pytest
-from runs import Process, assert_same_run, column, events, saved_steps
+from runs import Process, assert_same_run, column, events, saved_steps, train_with_faults
 from support import contents, corpus, log_file, mindling, write_jsonl
 
 from mindling.train.guard.rules import Guard, Trouble
@@ -97,7 +97,7 @@ def test_a_finished_run_that_is_extended_too_boldly_stops_and_the_advice_works(f
 @pytest.mark.parametrize("change", [[], ["--learning_rate", 5e-4]], ids=["as it was", "lower rate"])
 def test_after_giving_up_a_run_has_its_retries_again(tmp_path, command, monkeypatch, change):
     words = command(tmp_path, max_steps=12, save_interval=1, max_retries=2, resume=True)
-    Process(words, nan_at=[5, 9, 13]).wait(code=3)
+    train_with_faults(words, nan_at=[5, 9, 13], code=3)
     if change:  # An earlier release left no note that it had given up.
         (tmp_path / "checkpoints/rollback.json").unlink()
     faults.inject(monkeypatch, nan_at=[2])
@@ -105,18 +105,26 @@ def test_after_giving_up_a_run_has_its_retries_again(tmp_path, command, monkeypa
     assert column(tmp_path, "loss")[-1][0] == 12
 
 
-@pytest.mark.parametrize("moment", [["discard_after", 1], ["discard_after", 2], ["prune", 5], ["prune", 7]])
-def test_a_kill_around_a_rollback_changes_nothing(tmp_path, command, moment):
+@pytest.fixture(scope="module")
+def rolled_back(tmp_path_factory, command):
+    """A run that rolls back twice, with its options and its faults."""
+    folder = tmp_path_factory.mktemp("rolled back")
     options = {"max_steps": 16, "save_interval": 2, "keep_checkpoints": 2, "resume": True}
-    mindling(*command(tmp_path / "healthy", **options))
-    tokens = dict(column(tmp_path / "healthy", "tokens"))
+    mindling(*command(folder / "healthy", **options))
+    tokens = dict(column(folder / "healthy", "tokens"))
     # The faults follow the data and not the process, so they also strike a run that has been resumed.
     plan = {"nan_on_targets": [tokens[step] - tokens[step - 1] for step in (10, 12)]}
-    Process(command(tmp_path / "whole", **options), **plan).wait()
-    assert events(tmp_path / "whole").count("rollback") >= 2
-    Process(command(tmp_path / "broken", **options), kill_before=moment, **plan).wait(code=-9)
-    Process(command(tmp_path / "broken", **options), **plan).wait()
-    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    train_with_faults(command(folder / "whole", **options), **plan)
+    assert events(folder / "whole").count("rollback") >= 2
+    return folder / "whole", options, plan
+
+
+@pytest.mark.parametrize("moment", [["discard_after", 1], ["discard_after", 2], ["prune", 5], ["prune", 7]])
+def test_a_kill_around_a_rollback_changes_nothing(tmp_path, command, rolled_back, moment):
+    whole, options, plan = rolled_back
+    Process(command(tmp_path, **options), kill_before=moment, **plan).wait(code=-9)
+    train_with_faults(command(tmp_path, **options), **plan)
+    assert_same_run(tmp_path, whole)
 
 
 def test_a_rollback_that_a_kill_interrupts_is_still_taken(tmp_path, command):

@@ -70,6 +70,7 @@ def test_transformers_5_gives_the_same_logits_and_ids(exports, tokenizer, family
     ]
 
 
+@pytest.mark.slow
 def test_transformers_4_gives_the_same_logits_and_ids(exports, tokenizer):
     packages = os.environ.get("MINDLING_TRANSFORMERS4") or unavailable(
         "transformers 4.57 is not installed; `source .ci/provide-tools` provides it"
@@ -166,8 +167,3 @@ def test_weights_that_would_not_survive_are_refused(tmp_path, tokenizer, kind, v
 )
 def test_flags_that_do_not_go_together(base_model, tmp_path, flags, cure):
     assert cure in mindling("export", "--model", base_model, "--out", tmp_path / "x.gguf", *flags, code=2).err
-
-
-def test_flags_are_parsed_without_torch():
-    imports = "import sys, mindling.commands.export, mindling.commands.push, mindling.commands.import_weights"
-    subprocess.run([sys.executable, "-c", f"{imports}; assert 'torch' not in sys.modules"], check=True)

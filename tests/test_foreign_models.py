@@ -217,6 +217,7 @@ def smollm2():
         unavailable(f"{SMOLLM2} could not be downloaded: {error}")
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_logits_and_the_reply_of_transformers(smollm2):
     ours, tokenizer = load_model(SMOLLM2), AutoTokenizer.from_pretrained(smollm2)
     theirs = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
@@ -232,6 +233,7 @@ def test_smollm2_gives_the_logits_and_the_reply_of_transformers(smollm2):
     assert reply.strip() == tokenizer.decode(output, skip_special_tokens=True) and "Paris" in reply
 
 
+@pytest.mark.slow
 def test_short_lora_run_lowers_the_held_out_loss_of_smollm2(smollm2, tmp_path):
     chats = [
         {"messages": [{"role": "user", "content": word}, {"role": "assistant", "content": f"Arr, {word} ahoy!"}]}

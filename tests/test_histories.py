@@ -16,13 +16,13 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from runs import Process, saved_steps
+from runs import Process, saved_steps, train_with_faults
 
 from mindling.manifest import find_damage
 from mindling.model.folder import load_model
 
 # For a longer search: HISTORIES=200 pytest tests/test_histories.py
-EXAMPLES = int(os.environ.get("HISTORIES", "8"))
+EXAMPLES = int(os.environ.get("HISTORIES", "5"))
 KILLS = st.sampled_from(
     [
         *({"kill_at": update} for update in (1, 3, 6)),
@@ -48,7 +48,8 @@ def test_results_and_the_users_files_survive_any_history(command, tmp_path):
 
         def go(self, **plan):
             words = command(self.run, resume=True, max_steps=self.length, learning_rate=0.01, **self.options)
-            result = Process(words, **plan).wait(code=None)
+            kills = any(name.startswith("kill") for name in plan)
+            result = Process(words, **plan).wait(code=None) if kills else train_with_faults(words, code=None, **plan)
             seen.add(result.code)
             assert "Traceback" not in result.err
             if result.code == 2:

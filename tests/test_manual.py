@@ -9,7 +9,7 @@ import shlex
 import pytest
 from accelerate.commands.launch import launch_command_parser
 from markdown_it import MarkdownIt
-from runs import launch, plotted, rows
+from runs import fork_launcher, plotted, rows
 from support import ROOT
 
 from mindling.exchange.model_card import model_card
@@ -104,7 +104,7 @@ def test_the_python_example_runs(tmp_path, text_file, monkeypatch, capsys):
 def test_the_new_stage_of_the_manual_works_as_it_is_written(tmp_path, base_model):
     (tmp_path / "calm.py").write_text(program("architecture.md"))
     words = ["--model", base_model, "--out_dir", tmp_path / "run", "--max_steps", 4, "--penalty", 0.5]
-    said = launch(None, words, script=tmp_path / "calm.py")
+    said = fork_launcher(None, words, script=tmp_path / "calm.py").wait().err
     assert re.search(r"step 4: held-out loss [\d.]+, squared logit [\d.]+", said)
     assert rows(tmp_path / "run", "logit_size")
     assert "Held-out squared logit" in plotted(tmp_path / "run")

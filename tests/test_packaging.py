@@ -21,6 +21,7 @@ def run(*words, **settings):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_install_holds_only_mindling_and_trains_outside_the_checkout(tmp_path, command, route):
     source, site, pip = tmp_path / "source", tmp_path / "site", [sys.executable, "-m", "pip"]
@@ -42,6 +43,8 @@ def test_an_install_holds_only_mindling_and_trains_outside_the_checkout(tmp_path
         files = {path.relative_to(source) for path in (source / folder).rglob("*.*")}
         assert {path.relative_to(site / "mindling") for path in (site / "mindling" / folder).rglob("*.*")} == files
 
+    if route == "git":  # It has the same files as the wheel.
+        return
     # -S leaves out the editable install, so nothing can come from the checkout.
     paths = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
     words = [
@@ -85,8 +88,16 @@ def test_no_file_in_train_hides_a_module():
     assert not {name for name in names if name in sys.stdlib_module_names or PathFinder.find_spec(name, elsewhere)}
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_needs_no_torch(name):
-    result = run(sys.executable, "-X", "importtime", "-m", "mindling", name, "--help")
-    assert f"mindling {name}" in result.stdout
-    assert "torch" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+HELP_OF_EACH = """
+import contextlib, sys
+from mindling.cli import COMMANDS, main
+for name in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+    assert "torch" not in sys.modules, name
+"""
+
+
+def test_help_needs_no_torch():
+    out = run(sys.executable, "-c", HELP_OF_EACH).stdout
+    assert [name for name in COMMANDS if f"mindling {name}" not in out] == []

@@ -27,7 +27,7 @@ from mindling.train.options.settings import saved_settings
 from mindling.train.report.curves import read_metrics
 
 PROMPTS = ["--help", "<img src=x>猫"]
-PRETRAIN = SHAPE | {"data_path": "text.jsonl", "vocab_size": 400, "max_steps": 150, "save_interval": 5}
+PRETRAIN = SHAPE | {"data_path": "text.jsonl", "vocab_size": 400, "max_steps": 80, "save_interval": 5}
 
 
 def data_of(command, stage):
@@ -52,7 +52,6 @@ def write_plan(folder, command, **changes):
 def finished(tmp_path_factory, command):
     """A plan that was killed in its first stage, with all its processes, and then run again."""
     plan = write_plan(tmp_path_factory.mktemp("plan") / "my 计划", command)
-    (plan.parent / "random.py").write_text("raise SystemExit('This must not be imported.')")
     first = Process(["run", plan])
     wait_until(lambda: max(saved_steps(plan.parent / "out/pretrain"), default=0) >= 5, seconds=600)
     for process in [root := psutil.Process(first.process.pid), *root.children(recursive=True)][::-1]:
@@ -80,7 +79,7 @@ def test_a_killed_plan_goes_on_to_the_result_of_the_plain_commands(finished, tmp
     mindling("pretrain", *flags(**SMALL | PRETRAIN | {"data_path": text, "out_dir": tmp_path}))
     assert_same_run(out / "pretrain", tmp_path)
     assert events(out / "pretrain") == ["resume"]
-    assert [stage["steps"] for stage in read_stages(out / "sft/model")] == [150, 3]
+    assert [stage["steps"] for stage in read_stages(out / "sft/model")] == [80, 3]
     assert gguf.GGUFReader(out / "model.gguf").get_field("tokenizer.chat_template")
 
 

@@ -12,10 +12,10 @@ from runs import (
     assert_same_run,
     column,
     events,
+    fork_launcher,
     free_port,
     launch,
     run_ranks,
-    start_launcher,
     weights,
 )
 from safetensors.torch import load_file
@@ -42,10 +42,8 @@ def test_two_processes_make_the_updates_of_one(tmp_path, command, alone):
 
 def test_two_machines_make_the_updates_of_one(tmp_path, command, alone):
     words, port = command(tmp_path, dtype="float32", **SETTINGS)[1:], ["--main_process_port", free_port()]
-    launchers = [start_launcher("multi_node", words, [*port, "--machine_rank", rank]) for rank in (0, 1)]
-    for launcher in launchers:
-        output, _ = launcher.communicate(timeout=300)
-        assert launcher.returncode == 0, output
+    for launcher in [fork_launcher("multi_node", words, [*port, "--machine_rank", rank]) for rank in (0, 1)]:
+        launcher.wait()
     assert_same_run(tmp_path, alone, tolerance=1e-4)
 
 
@@ -95,14 +93,14 @@ def test_all_ranks_follow_one_that_overflows_or_sees_a_nan(tmp_path, command):
 @pytest.mark.parametrize(("plan", "message"), [({"kill_at": 3}, "SIGKILL"), ({"most_rows": 0}, "--batch_size")])
 def test_when_one_rank_fails_all_stop(tmp_path, command, plan, message):
     words = [json.dumps(plan | {"rank": 1}), *command(tmp_path, max_steps=10**6)]
-    assert message in launch("multi_cpu", words, succeeds=False, script=FAULTS)
+    assert message in fork_launcher("multi_cpu", words, script=FAULTS).wait(code=1).err
 
 
 def test_zero2_trains_and_clips_as_ddp_does(tmp_path, command, alone):
     # With so large an eps AdamW follows the gradient's size, so a missing clip or a wrong weight would show.
     options = SETTINGS | {"dtype": "float32", "eps": 0.01, "learning_rate": 0.02}
     mindling(*command(tmp_path / "ddp", **options))
-    launch("deepspeed_zero2", command(tmp_path / "zero", **options)[1:])
+    fork_launcher("deepspeed_zero2", command(tmp_path / "zero", **options)[1:]).wait()
     assert min(norm for _, norm in column(tmp_path / "zero", "grad_norm")) > SETTINGS["grad_clip"]
     assert_same_run(tmp_path / "zero", tmp_path / "ddp", tolerance=1e-4)
     assert {path.name for path in (tmp_path / "zero/model").iterdir()} == {p.name for p in (alone / "model").iterdir()}
@@ -111,16 +109,16 @@ def test_zero2_trains_and_clips_as_ddp_does(tmp_path, command, alone):
     assert_same_run(tmp_path / "zero", tmp_path / "ddp", tolerance=1e-4)
 
 
-def child_with_fp16(*args, child=runs._child):
+def run_with_fp16(*args, run=runs.run_with_faults):
     """DeepSpeed refuses fp16 on a CPU that has to emulate it."""
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True
-    child(*args)
+    run(*args)
 
 
 def test_zero2_resumes_exactly_in_half_precision(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(runs, "_child", child_with_fp16)
+    monkeypatch.setattr(runs, "run_with_faults", run_with_fp16)
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     options = {"dtype": "float16", "max_steps": 8, "save_interval": 4, "loss_scale": 256, "loss_scale_interval": 2}
     run_ranks(command(whole := tmp_path / "whole", **options))

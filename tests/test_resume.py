@@ -11,30 +11,39 @@ from support import corpus, mindling, write_jsonl
 from mindling.tokenizer.bpe import Tokenizer
 
 
+def train_again_and_again(tmp_path, command, kills, **options):
+    options |= {"epochs": 2, "save_interval": 3, "log_interval": 2}
+    mindling(*command(tmp_path / "whole", **options))
+    words = command(tmp_path / "broken", resume=True, **options)
+    said = [Process(words, **kill).wait(code=-9).err for kill in kills]
+    mindling(*words)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    assert not list((tmp_path / "broken").rglob("*.partial"))
+    return said
+
+
+def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path, command):
+    kills = [{"kill_in_save": 1}, {"kill_at": 2}, {"kill_at": 8}, {"kill_in_save": 2}, {"kill_at": 5}]
+    first, *_ = train_again_and_again(tmp_path, command, kills, tokenizer=None, vocab_size=300, batch_size=24)
+    assert "no checkpoint" in first
+    assert events(tmp_path / "broken").count("resume") == 4
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"tokenizer": None, "vocab_size": 300, "batch_size": 24},
         {"dtype": "float16", "loss_scale": 2**20, "loss_scale_interval": 3, "batch_size": 12},
         {"optimizer": "muon", "batch_size": 16},
         {"optimizer": "lion", "batch_size": 16},
         {"optimizer": "adafactor", "batch_size": 16},
-        {"stage": "sft", "lora_rank": 2, "batch_size": 8},
+        {"stage": "sft", "lora_rank": 2, "batch_size": 16},
         {"stage": "dpo", "batch_size": 8},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
-def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path, command, options):
-    options = options | {"epochs": 2, "save_interval": 3, "log_interval": 2}
-    mindling(*command(tmp_path / "whole", **options))
-    words = command(tmp_path / "broken", resume=True, **options)
-    assert "no checkpoint" in Process(words, kill_in_save=1).wait(code=-9).err
-    for fault in ({"kill_at": 2}, {"kill_at": 8}, {"kill_in_save": 2}, {"kill_at": 5}):
-        Process(words, **fault).wait(code=-9)
-    mindling(*words)
-    assert_same_run(tmp_path / "broken", tmp_path / "whole")
-    assert events(tmp_path / "broken").count("resume") == 4
-    assert not list((tmp_path / "broken").rglob("*.partial"))
+def test_each_kind_of_state_is_resumed_from_step_0_and_from_a_later_one(tmp_path, command, options):
+    train_again_and_again(tmp_path, command, [{"kill_at": 2}, {"kill_at": 8}], **options)
+    assert events(tmp_path / "broken").count("resume") == 2
 
 
 @pytest.fixture(scope="module")

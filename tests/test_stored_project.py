@@ -37,7 +37,8 @@ def test_a_stored_run_resumes(stage):
 
 def test_a_stored_plan_keeps_its_finished_step_and_does_the_rest():
     pretrained = contents(Path("out/pretrain"))
-    Process(["run", Path("plan.toml").absolute()]).wait(seconds=600)
+    Path("random.py").write_text("raise SystemExit('A file beside the plan must not be imported.')")
+    Process(["run", Path("plan.toml").absolute()], cold_steps=True).wait(seconds=600)
     assert contents(Path("out/pretrain")) == pretrained
     assert_went_on_as_if_unbroken("out/sft", "plan", from_step=4)
     assert gguf.GGUFReader("out/model.gguf").get_field("tokenizer.chat_template")

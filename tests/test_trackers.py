@@ -1,23 +1,19 @@
 """Logging in to wandb, and logging to SwanLab."""
 
 import os
-import subprocess
-import sys
 
 import pytest
-from runs import Process, column
+from runs import Forked, Process, column
 from swanlab.proto.swanlab.record.v1.record_pb2 import Record
 from swanlab.sdk.internal.core_python.store import DataStoreReader
 
 
 def python(script, home):
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("WANDB", "SWANLAB", "NETRC"))
-    }
+    """The lines that it prints with a mode. The trackers read their settings once, so it needs a process."""
+    environment = {name: None for name in os.environ if name.startswith(("WANDB", "SWANLAB", "NETRC"))}
     environment |= {"HOME": str(home), "WANDB_ERROR_REPORTING": "false"}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, cwd=home, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()
+    said = Forked(exec, f"import os; os.chdir({str(home)!r}); {script}", {}, environment=environment).wait().err
+    return [line for line in said.splitlines() if line in ("online", "offline")]
 
 
 def test_wandb_is_online_once_its_own_login_has_stored_a_key(tmp_path):
