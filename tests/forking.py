@@ -61,6 +61,7 @@ def _instead_of_exec(words, environment):
     gc.enable()
     os.closerange(3, 4096)  # Among these is the pipe on which `Popen` waits for the exec.
     PATCHES.undo()
+    sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)

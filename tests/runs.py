@@ -133,6 +133,11 @@ class Forked:
         self.process = FORK.Process(target=in_child, args=(environment, self.log, function, *args))
         self.process.start()
 
+    def wait_until(self, condition):
+        """A process that ends first fails at once, with its output."""
+        wait_until(lambda: condition() or not self.process.is_alive())
+        assert condition(), self.wait(code=None).err
+
     def send(self, signal_number):
         os.kill(self.process.pid, signal_number)
 

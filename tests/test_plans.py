@@ -14,7 +14,7 @@ import pytest
 import tomli_w
 from hub_server import Repository, loopback_hub
 from modelscope_server import loopback_modelscope
-from runs import SHAPE, SMALL, Process, assert_same_run, column, events, flags, saved_steps, wait_until
+from runs import SHAPE, SMALL, Process, assert_same_run, column, events, flags, saved_steps
 from serving import browser
 from support import contents, mindling
 
@@ -53,7 +53,7 @@ def finished(tmp_path_factory, command):
     """A plan that was killed in its first stage, with all its processes, and then run again."""
     plan = write_plan(tmp_path_factory.mktemp("plan") / "my 计划", command)
     first = Process(["run", plan])
-    wait_until(lambda: max(saved_steps(plan.parent / "out/pretrain"), default=0) >= 5, seconds=600)
+    first.wait_until(lambda: max(saved_steps(plan.parent / "out/pretrain"), default=0) >= 5)
     for process in [root := psutil.Process(first.process.pid), *root.children(recursive=True)][::-1]:
         process.kill()
     first.wait(code=None)
@@ -212,7 +212,7 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
 def test_a_stop_request_saves_the_stage_and_two_processes_can_be_asked_for(tmp_path, command):
     plan = write_plan(tmp_path, command, pretrain={"max_steps": 10**6, "launch_config": "multi_cpu"})
     process = Process(["run", plan])
-    wait_until(lambda: max(saved_steps(tmp_path / "out/pretrain"), default=0) >= 5, seconds=600)
+    process.wait_until(lambda: max(saved_steps(tmp_path / "out/pretrain"), default=0) >= 5)
     process.send(signal.SIGTERM)
     said = process.wait(128 + signal.SIGTERM).err
     assert "Processes   2" in said and "The plan has stopped in [pretrain]" in said

@@ -134,7 +134,7 @@ def has_trained(run):
 def test_a_signal_saves_and_prints_the_command_that_resumes(tmp_path, command, number):
     run, options = tmp_path / "my run", {"max_steps": 90, "save_interval": 1000}
     process = Process(command(run, **options))
-    wait_until(lambda: has_trained(run))
+    process.wait_until(lambda: has_trained(run))
     process.send(signal.SIGSTOP)
     assert "Another run is writing" in resume(run, code=2).err
     process.send(number)
