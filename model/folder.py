@@ -37,6 +37,14 @@ class LoadedModel:
         """A pretrained model carries a chat template for later, but has not learned to use it."""
         return self.tokenizer.chat_template is not None and was_taught_to_chat(self.stages)
 
+    @property
+    def chat_format(self) -> ChatFormat | None:
+        """None for a base model, and for a model from elsewhere that chats in some other format than ChatML."""
+        try:
+            return ChatFormat.of(self.tokenizer) if self.can_chat else None
+        except MindlingError:
+            return None
+
 
 def load_model(
     name: str | Path,

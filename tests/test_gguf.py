@@ -16,7 +16,7 @@ from openai import OpenAI
 from support import corpus, mindling, tiny_model
 from tokenizers import normalizers, pre_tokenizers
 
-from mindling.exchange.gguf_vocabulary import LLAMA3_PATTERN
+from mindling.exchange.gguf_file import LLAMA3_PATTERN
 from mindling.model.folder import save_model
 from mindling.model.generation import generate
 from mindling.model.rope_scaling import RopeScaling

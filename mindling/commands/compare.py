@@ -110,10 +110,9 @@ def _first_prompts(files: "list[DataFile]") -> "list[Chat | str]":
 
 def _replies(loaded: "LoadedModel", prompts: "list[Chat | str]", options: Options) -> list[str]:
     """A base model continues the question instead of answering it."""
-    from mindling.exchange.prompting import chatml_format
     from mindling.judge.scoring import ask, last_words
 
-    asked = [each if chatml_format(loaded) or isinstance(each, str) else last_words(each) for each in prompts]
+    asked = [each if loaded.chat_format or isinstance(each, str) else last_words(each) for each in prompts]
     return [
         done.reply.text + " […]" * (done.finish_reason == "length")
         if done

@@ -47,25 +47,27 @@ def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling export")
     dtype = options.checked_dtype()
 
-    from mindling.exchange.gguf_file import export_gguf
-    from mindling.exchange.hf_folder import export_folder
+    import torch
 
-    if options.format == "hf":
-        export_folder(
-            options.model,
-            options.out,
-            dtype,
-            overwrite=options.overwrite,
-            rope_scaling_factor=options.rope_scaling_factor,
-        )
-    else:
-        modelfile = export_gguf(
-            options.model,
-            options.out,
-            dtype,
-            overwrite=options.overwrite,
-            rope_scaling_factor=options.rope_scaling_factor,
-        )
+    from mindling.exchange.destination import check_weights_fit, claim_file, claim_folder, refuse_own_input
+    from mindling.exchange.gguf_file import write_gguf
+    from mindling.exchange.prompting import claim_modelfile
+    from mindling.files import written_into
+    from mindling.model.folder import load_model, save_model
+
+    is_gguf = options.format == "gguf"
+    target = (claim_file if is_gguf else claim_folder)(options.out, "--out", overwrite=options.overwrite)
+    modelfile = claim_modelfile(target, overwrite=options.overwrite) if is_gguf else None
+    loaded = load_model(options.model, rope_scaling_factor=options.rope_scaling_factor)
+    refuse_own_input(target, "--out", (loaded.folder, *loaded.base_folders))
+    # q8_0 stores a scale for each block of weights, in fp16.
+    stored = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "q8_0": torch.float16}[dtype]
+    check_weights_fit(loaded.model, stored)
+    if modelfile:
+        write_gguf(loaded, target, modelfile, dtype)
         say(f"Serve it with llama.cpp:  llama-server -m {shell_command([options.out])}")
         say(f"Or add it to Ollama:      ollama create NAME -f {shell_command([modelfile])}")
+    else:
+        with written_into(target, last="config.json") as folder:
+            save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, stored)
     print(options.out)

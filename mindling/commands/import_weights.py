@@ -57,7 +57,7 @@ def main(args: Sequence[str]) -> None:
 
     import torch
 
-    from mindling.exchange.destination import claim_folder
+    from mindling.exchange.destination import check_weights_fit, claim_folder
     from mindling.exchange.minimind import (
         infer_config,
         read_minimind,
@@ -65,7 +65,6 @@ def main(args: Sequence[str]) -> None:
         refuse_wrong_tokenizer,
         show_sample,
     )
-    from mindling.exchange.number_range import check_weights_fit
     from mindling.files import written_into
     from mindling.model.folder import model_from_weights, save_model
     from mindling.tokenizer.bpe import Tokenizer

@@ -24,8 +24,7 @@ class Options:
 def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling push")
 
-    from mindling.exchange.hub import check_repo_id, push_model
-    from mindling.exchange.hub_files import files_to_upload
+    from mindling.exchange.hub import check_repo_id, files_to_upload, push_model
 
     if not options.dry_run:
         print(push_model(options.model, options.repo_id, private=not options.public))

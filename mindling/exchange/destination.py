@@ -1,10 +1,13 @@
-"""Checking where an export may be written, before any work is done."""
+"""Checking, before a model is written, that it may go where it is sent, and fits the number type it is stored in."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+
 from mindling.errors import MindlingError
 from mindling.files import entries
+from mindling.model.gpt import GPT
 
 MODEL_FOLDER_FILES = {
     "config.json",
@@ -53,3 +56,11 @@ def refuse_own_input(target: Path, flag: str, inputs: Iterable[Path]) -> None:
         )
         if target.exists() and any(target.samefile(path) for path in (folder, *files)):
             raise MindlingError(f"{flag} {target} is the model being exported, or a part of it. Choose another {flag}.")
+
+
+def check_weights_fit(model: GPT, dtype: torch.dtype) -> None:
+    for name, weight in model.state_dict().items():
+        if not weight.isfinite().all():
+            raise MindlingError(f"{name} holds NaN or infinity: the training diverged. Use an earlier checkpoint.")
+        if (largest := weight.abs().max().item()) > torch.finfo(dtype).max:
+            raise MindlingError(f"{name} reaches {largest:.3g}, which is too large for {dtype}. Use --dtype fp32.")

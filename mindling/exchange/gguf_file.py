@@ -1,10 +1,11 @@
 """Exporting a GGUF file, which llama.cpp and the tools built on it open."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
@@ -12,18 +13,15 @@ from torch import Tensor
 
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.exchange.destination import claim_file, refuse_own_input
-from mindling.exchange.gguf_vocabulary import Vocabulary
-from mindling.exchange.number_range import check_weights_fit
-from mindling.exchange.ollama import claim_modelfile, modelfile_text
-from mindling.exchange.prompting import gguf_chat_template, needs_start_token
+from mindling.exchange.prompting import gguf_chat_template, modelfile_text, needs_start_token
 from mindling.files import written_aside
 from mindling.model.config import ModelConfig
-from mindling.model.folder import load_model
+from mindling.model.folder import LoadedModel
 from mindling.model.gpt import GPT
-from mindling.model.rope_scaling import RopeScaling, usual_attention_factor
+from mindling.model.rope_scaling import usual_attention_factor
 from mindling.model.rotary import slowdown
 from mindling.model.sampling import Sampling
+from mindling.tokenizer.bpe import END, SPLIT_PATTERN, Tokenizer
 
 Storage = gguf.GGMLQuantizationType
 DTYPES = {
@@ -31,26 +29,22 @@ DTYPES = {
     "fp16": (Storage.F16, gguf.LlamaFileType.MOSTLY_F16),
     "q8_0": (Storage.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+DIGIT_PATTERN = r"\p{N}"
+LLAMA3_PATTERN = SPLIT_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+# A file only names its split, so llama.cpp must know it. Here are its patterns, in order, and llama.cpp's name for it.
+KNOWN_SPLITS: dict[tuple[str, ...], str] = {
+    (SPLIT_PATTERN,): "qwen2",
+    (GPT2_PATTERN,): "gpt-2",
+    (DIGIT_PATTERN, GPT2_PATTERN): "smollm",
+    (LLAMA3_PATTERN,): "llama-bpe",
+}
 
 
-def export_gguf(
-    model: str | Path,
-    out: Path,
-    dtype: str = "fp32",
-    *,
-    overwrite: bool = False,
-    rope_scaling_factor: float | None = None,
-) -> Path:
-    """Write the GGUF file, and an Ollama Modelfile beside it. Return the Modelfile's path."""
-    target = claim_file(out, "--out", overwrite=overwrite)
-    modelfile = claim_modelfile(target, overwrite=overwrite)
-    loaded = load_model(model, rope_scaling_factor=rope_scaling_factor)
-    refuse_own_input(target, "--out", (loaded.folder, *loaded.base_folders))
-    config, tokenizer = loaded.model.config, loaded.tokenizer
+def write_gguf(loaded: LoadedModel, target: Path, modelfile: Path, dtype: str) -> None:
+    config = loaded.model.config
     if config.num_experts and not config.norm_topk_prob:
         raise MindlingError("llama.cpp rescales the experts' weights, and this model does not. Use --format hf.")
-    vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
-    check_weights_fit(loaded.model, torch.float32 if dtype == "fp32" else torch.float16)
     storage, file_type = DTYPES[dtype]
 
     with written_aside(modelfile) as text_file, written_aside(target) as file:
@@ -61,7 +55,7 @@ def export_gguf(
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
             _add_shape(writer, config)
             _add_rope_scaling(writer, config)
-            vocabulary.add_to(writer)
+            _add_vocabulary(writer, loaded.tokenizer, config.vocab_size)
             writer.add_add_bos_token(needs_start_token(loaded))
             if template := gguf_chat_template(loaded):
                 writer.add_chat_template(template)
@@ -70,7 +64,6 @@ def export_gguf(
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
-    return modelfile
 
 
 def _architecture(config: ModelConfig) -> gguf.MODEL_ARCH:
@@ -112,10 +105,7 @@ def _add_rope_scaling(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
         frequencies = config.rope_theta ** -(torch.arange(0, config.head_size, 2) / config.head_size)
         writer.add_tensor("rope_freqs.weight", (1 / slowdown(config, frequencies)).numpy())
         return
-    if scaling != replace(
-        RopeScaling.yarn(scaling.factor, scaling.original_max_position_embeddings),
-        attention_factor=scaling.attention_factor,
-    ):
+    if (scaling.fast_turns, scaling.slow_turns) != (32, 1):
         raise MindlingError("llama.cpp reads YaRN only with beta_fast 32 and beta_slow 1. Use --format hf.")
     writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
     writer.add_rope_scaling_factor(scaling.factor)
@@ -154,3 +144,86 @@ def _with_experts_stacked(weights: dict[str, Tensor]) -> Iterator[tuple[str, Ten
 def _interleave_rotary_pairs(weight: Tensor, head_size: int) -> Tensor:
     """Reorder each head's rows, so that the pair (i, i + half a head) becomes (2i, 2i + 1)."""
     return weight.reshape(-1, 2, head_size // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
+    """`size` is the model's, which some models round up past their tokenizer's."""
+    parts = json.loads(tokenizer.backend.to_str())
+    writer.add_tokenizer_model("gpt2")  # llama.cpp's word for any byte-level BPE.
+    writer.add_tokenizer_pre(_split_name(parts))
+    tokens, types = [f"[PAD{index}]" for index in range(size)], [gguf.TokenType.UNUSED] * size
+    for text, index in parts["model"]["vocab"].items():
+        tokens[index], types[index] = text, gguf.TokenType.NORMAL
+    for added in parts["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges([" ".join(pair) for pair in parts["model"]["merges"]])
+    writer.add_bos_token_id(tokenizer.start_id)
+    writer.add_eos_token_id(tokenizer.end_id)
+    writer.add_pad_token_id(tokenizer.pad_id)
+    # A file has room for three stop tokens. llama.cpp also knows the usual ones by their spelling.
+    stops = sorted(tokenizer.stop_ids, key=lambda index: (tokens[index] != END, index))
+    others = [index for index in stops if tokens[index] == END or index != tokenizer.end_id]
+    for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(index)
+
+
+def _split_name(parts: dict[str, Any]) -> str:
+    """llama.cpp's name for this way of cutting text, if it would give exactly the same ids."""
+    model, steps = parts["model"], _steps(parts["pre_tokenizer"])
+    if model["type"] != "BPE" or not steps or steps[-1]["type"] != "ByteLevel":
+        raise _refusal("it is not a byte-level BPE")
+    patterns = tuple(pattern for step in steps for pattern in _patterns(step))
+    if patterns not in KNOWN_SPLITS:
+        raise _refusal(f"llama.cpp lacks its split pattern ({' then '.join(patterns) or 'no split at all'})")
+    name, normalizers = KNOWN_SPLITS[patterns], {step["type"] for step in _steps(parts["normalizer"])}
+    features = {
+        f"a normalizer ({json.dumps(parts['normalizer'])})": normalizers - {"NFC"},
+        "add_prefix_space": any(step.get("add_prefix_space") for step in steps),
+        "BPE dropout": model["dropout"],
+        "subword prefixes or suffixes": model["continuing_subword_prefix"] or model["end_of_word_suffix"],
+        # llama.cpp ties this setting to the pattern's name.
+        f"ignore_merges={model['ignore_merges']}": model["ignore_merges"] != (name == "llama-bpe"),
+        "added tokens that depend on their neighbours (lstrip, rstrip, single_word)": any(
+            added["lstrip"] or added["rstrip"] or added["single_word"] for added in parts["added_tokens"]
+        ),
+    }
+    if used := [feature for feature, present in features.items() if present]:
+        raise _refusal(f"it uses {' and '.join(used)}, which llama.cpp would not apply")
+    if not model["merges"]:
+        raise _refusal("it has no merges, and llama.cpp needs at least one")
+    if normalizers:
+        say(
+            "The tokenizer puts text into Unicode's form NFC, and llama.cpp does not. Nearly all text is in that form. "
+            "Text that is not, such as an e followed by a combining accent, gets other ids there."
+        )
+    return name
+
+
+def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    return [step for inner in stage.get("pretokenizers", stage.get("normalizers", [])) for step in _steps(inner)]
+
+
+def _patterns(step: dict[str, Any]) -> list[str]:
+    """What a pre-tokenizer step splits on. A step of any other kind stands for itself, and so matches nothing known."""
+    match step:
+        case {"type": "ByteLevel", "use_regex": splits}:
+            return [GPT2_PATTERN] if splits else []
+        case {"type": "Digits", "individual_digits": True}:
+            return [DIGIT_PATTERN]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return [pattern]
+    return [json.dumps(step)]
+
+
+def _refusal(reason: str) -> MindlingError:
+    return MindlingError(
+        f"This tokenizer cannot go into a GGUF file: {reason}. The model would be given other ids than it was trained "
+        "on. Use --format hf, or pretrain with a tokenizer from `mindling tokenizer`."
+    )

@@ -1,9 +1,14 @@
-"""Uploading a model to the Hugging Face Hub, or by way of `modelscope.py` to ModelScope."""
+"""Uploading a model to the Hugging Face Hub or to ModelScope."""
 
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from http import HTTPStatus
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from huggingface_hub import HfApi, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
@@ -11,13 +16,29 @@ from huggingface_hub.utils import validate_repo_id
 
 from mindling.console import say, shell_command, warn
 from mindling.errors import MindlingError
-from mindling.exchange.hub_files import files_to_upload
-from mindling.exchange.modelscope import check_modelscope_login, upload_to_modelscope
-from mindling.hubs import MODELSCOPE, modelscope_id, status_of
+from mindling.exchange.destination import check_weights_fit
+from mindling.exchange.model_card import model_card
+from mindling.files import written_aside
+from mindling.hubs import HUB_ID, MODELSCOPE, modelscope, modelscope_id, reason_of, status_of, was_refused
+from mindling.model.folder import load_model, save_model, stored_dtype
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that has write access."
+COMMIT = "Upload a model with Mindling"
 # Left over from an earlier model in the same repository, these would be taken for the new one's.
 OPTIONAL_FILES = {"curves.png", "chat_template.jinja", "special_tokens_map.json", "model.safetensors.index.json"}
+CURVES = "curves.png"
+PUBLIC_FACTS = (
+    "stage",
+    "steps",
+    "tokens",
+    "optimizer",
+    "learning_rate",
+    "max_seq_len",
+    "lora_rank",
+    "held_out",
+    "figures",
+    "chats",
+)
 
 
 def check_repo_id(repo_id: str) -> None:
@@ -36,10 +57,10 @@ def check_login(repo_id: str, *, private: bool = True) -> None:
     """Find out before hours of training whether the upload would be refused. This creates nothing on the Hub."""
     check_repo_id(repo_id)
     if repo_id.startswith(MODELSCOPE):
-        _check_modelscope(repo_id, private)
+        _check_modelscope_login(repo_id, private)
         return
     api, owner = HfApi(), repo_id.partition("/")[0]
-    with _explained_failures(repo_id):
+    with _hub_failures(repo_id):
         account = api.whoami(token=_token())
         role = account.get("auth", {}).get("accessToken", {}).get("role")
         if role == "read":
@@ -57,45 +78,25 @@ def push_model(model: str | Path, repo_id: str, *, private: bool = True) -> str:
     check_repo_id(repo_id)
     retry = ["mindling", "push", "--model", str(model), "--repo_id", repo_id, *([] if private else ["--public"])]
     try:
-        if repo_id.startswith(MODELSCOPE):
-            return _push_to_modelscope(model, repo_id, private)
-        _token()
-        with files_to_upload(model, repo_id) as files, _explained_failures(repo_id):
-            return _upload(files, repo_id, private)
+        return (_push_to_modelscope if repo_id.startswith(MODELSCOPE) else _push_to_hub)(model, repo_id, private)
     except MindlingError as error:
         raise MindlingError(f"{error}\nYour local files are unharmed. To retry:\n  {shell_command(retry)}") from error
 
 
-def _check_modelscope(name: str, private: bool) -> bool:
-    """Whether the repository exists."""
-    if (is_private := check_modelscope_login(name)) is not None:
-        _check_visibility(is_private, name, private)
-    return is_private is not None
-
-
-def _push_to_modelscope(model: str | Path, name: str, private: bool) -> str:
-    exists = _check_modelscope(name, private)
-    with files_to_upload(model, name) as files:
-        _announce(files, name)
-        stale = OPTIONAL_FILES - {file.name for file in files}
-        return upload_to_modelscope(files[0].parent, name, create_private=None if exists else private, stale=stale)
+def _push_to_hub(model: str | Path, repo_id: str, private: bool) -> str:
+    _token()
+    with files_to_upload(model, repo_id) as files, _hub_failures(repo_id):
+        api = HfApi()
+        _open_repository(api, repo_id, private)
+        _announce(files, repo_id)
+        api.upload_folder(
+            repo_id=repo_id, folder_path=files[0].parent, delete_patterns=sorted(OPTIONAL_FILES), commit_message=COMMIT
+        )
+    return f"{api.endpoint}/{repo_id}"
 
 
 def _announce(files: list[Path], repo_id: str) -> None:
     say(f"Uploading {len(files)} files ({sum(file.stat().st_size for file in files) / 1e6:,.1f} MB) to {repo_id}.")
-
-
-def _upload(files: list[Path], repo_id: str, private: bool) -> str:
-    api = HfApi()
-    _open_repository(api, repo_id, private)
-    _announce(files, repo_id)
-    api.upload_folder(
-        repo_id=repo_id,
-        folder_path=files[0].parent,
-        delete_patterns=sorted(OPTIONAL_FILES),
-        commit_message="Upload a model with Mindling",
-    )
-    return f"{api.endpoint}/{repo_id}"
 
 
 def _open_repository(api: HfApi, repo_id: str, private: bool) -> None:
@@ -136,7 +137,7 @@ def _token() -> str:
 
 
 @contextmanager
-def _explained_failures(repo_id: str) -> Iterator[None]:
+def _hub_failures(repo_id: str) -> Iterator[None]:
     try:
         yield
     except MindlingError:
@@ -151,3 +152,84 @@ def _explained_failures(repo_id: str) -> Iterator[None]:
             ) from error
         reason = " ".join(str(error.__cause__ or error).split()).replace(_token(), "***") or type(error).__name__
         raise MindlingError(f"The connection to the Hub failed ({reason}). Check the network.") from error
+
+
+def _check_modelscope_login(name: str, private: bool) -> bool:
+    """Whether the repository exists."""
+    api, repo_id = modelscope(), modelscope_id(name)  # If the client is missing, this says how to install it.
+    from modelscope_hub import Visibility
+
+    with _modelscope_failures(name):
+        api.whoami()
+        if not api.repo_exists(repo_id, "model"):
+            return False
+        is_private = api.get_repo(repo_id, "model").visibility == Visibility.PRIVATE
+    _check_visibility(is_private, name, private)
+    return True
+
+
+def _push_to_modelscope(model: str | Path, name: str, private: bool) -> str:
+    exists = _check_modelscope_login(name, private)
+    from modelscope_hub import get_default_config
+
+    api, repo_id = modelscope(), modelscope_id(name)
+    with files_to_upload(model, name) as files, _modelscope_failures(name):
+        _announce(files, name)
+        if not exists:
+            # Left to itself, the client's upload would create a public repository, and declare it Apache-2.0.
+            api.create_repo(repo_id, "model", visibility="private" if private else "public", license="other")
+        api.upload_folder(repo_id, "model", files[0].parent, commit_message=COMMIT, use_cache=False)
+        if exists:
+            api.delete_files(repo_id, "model", delete_patterns=sorted(OPTIONAL_FILES - {file.name for file in files}))
+    return f"{get_default_config().endpoint}/models/{repo_id}"
+
+
+@contextmanager
+def _modelscope_failures(name: str) -> Iterator[None]:
+    from modelscope_hub.errors import AuthenticationError
+
+    try:
+        yield
+    except AuthenticationError as error:
+        raise MindlingError(
+            "You are not logged in to ModelScope, or it rejected your token. "
+            "Set MODELSCOPE_API_TOKEN to an access token from your ModelScope account."
+        ) from error
+    except Exception as error:  # The client's errors share no base class with its HTTP library's.
+        advice = "Check the owner's name and the token." if was_refused(error) else "Check the network."
+        raise MindlingError(f"ModelScope did not take {name} ({reason_of(error)}). {advice}") from error
+
+
+@contextmanager
+def files_to_upload(model: str | Path, repo_id: str) -> Iterator[list[Path]]:
+    """Yield the files, in a temporary folder. They are written afresh, so nothing else in a run can leave."""
+    loaded = load_model(model)
+    loaded = replace(loaded, stages=[_without_local_paths(stage) for stage in loaded.stages])
+    dtype, curves = stored_dtype(loaded.folder), _find_curves(loaded.folder)
+    check_weights_fit(loaded.model, dtype)
+    with TemporaryDirectory(prefix="mindling-push-") as temporary:
+        upload = Path(temporary) / "upload"
+        with written_aside(upload) as folder:
+            save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, dtype)
+            if curves is not None:
+                shutil.copyfile(curves, folder / CURVES)
+            card = model_card(loaded, repo_id, has_curves=curves is not None)
+            (folder / "README.md").write_text(card, encoding="utf-8", newline="\n")
+        yield sorted(upload.iterdir())
+
+
+def _without_local_paths(stage: dict[str, Any]) -> dict[str, Any]:
+    base = str(stage.get("base"))
+    return {name: stage[name] for name in PUBLIC_FACTS if name in stage} | {
+        # A Windows path ends a folder's name at either kind of slash.
+        "data": [PureWindowsPath(file).name for file in stage.get("data", [])],
+        "base": base if re.fullmatch(HUB_ID, base) and not Path(base).exists() else None,
+    }
+
+
+def _find_curves(folder: Path) -> Path | None:
+    folder = folder.resolve()
+    run = folder.parent if folder.name in ("model", "adapter", "best") else folder
+    if run.parent.name == "checkpoints":
+        run = run.parent.parent
+    return run / CURVES if (run / CURVES).is_file() else None

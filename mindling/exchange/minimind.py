@@ -2,8 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,20 +39,6 @@ PLAIN_TEXTS = (
 )
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """What the tensors' shapes reveal. Heads are not among them: only their total width shows."""
-
-    hidden_size: int
-    num_hidden_layers: int
-    intermediate_size: int
-    query_width: int
-    key_width: int
-    norm_head_size: int
-    """With QK-norm, the norm is as long as a head. Otherwise 0."""
-    num_experts: int = 0
-
-
 def read_minimind(file: Path) -> dict[str, Tensor]:
     """The file's tensors, under the names that `GPT` uses."""
     if not file.is_file():
@@ -76,23 +63,43 @@ def read_minimind(file: Path) -> dict[str, Tensor]:
 
 def infer_config(weights: dict[str, Tensor], heads: int | None = None) -> tuple[ModelConfig, str | None]:
     """The model's config, and the name of the preset that supplied what the file cannot tell, if one matches."""
-    sizes = _sizes_in(weights)
-    match = next((name for name, preset in PRESETS.items() if _sizes_of(preset) == sizes), None)
+
+    def matrix(name: str) -> Tensor:
+        if name not in weights or weights[name].ndim != 2 or not weights[name].numel():
+            raise MindlingError(f"The file has no matrix {name}. Give the weights of MiniMind2 or minimind-3.")
+        return weights[name]
+
+    norm, experts = weights.get("layers.0.self_attn.q_norm.weight"), len(weights.get("layers.0.mlp.gate.weight", ()))
+    if experts and norm is None:
+        raise MindlingError("The file has experts but no QK-norm, as no standard model has. Choose minimind-3's.")
+    embedding, norm_size = matrix("embed_tokens.weight"), None if norm is None else norm.numel()
+    sizes: dict[str, Any] = {
+        "hidden_size": embedding.shape[1],
+        "num_hidden_layers": len({name.split(".")[1] for name in weights if name.startswith("layers.")}),
+        "intermediate_size": len(matrix(f"layers.0.mlp.{'experts.0.' if experts else ''}up_proj.weight")),
+        "num_experts": experts,
+    }
+    query_width, key_width = (len(matrix(f"layers.0.self_attn.{name}.weight")) for name in ("q_proj", "k_proj"))
+
+    def fits(preset: ModelConfig) -> bool:
+        size = preset.head_size
+        return (
+            all(getattr(preset, name) == value for name, value in sizes.items())
+            and (query_width, key_width) == (preset.num_attention_heads * size, preset.num_key_value_heads * size)
+            and norm_size == (size if preset.qk_norm else None)
+        )
+
+    match = next((name for name, preset in PRESETS.items() if fits(preset)), None)
     if heads is None and match is not None:
         heads = PRESETS[match].num_attention_heads
-    head_size = _head_size(sizes, heads)
-    embedding = weights["embed_tokens.weight"]
-    # Without a match, the rotary base and the norms' epsilon are those of MiniMind's model of the same kind.
-    nearest = PRESETS[match or ("64m" if sizes.norm_head_size else "26m")]
+    head_size = _head_size(query_width, key_width, heads, norm_size)
     config = replace(
-        nearest,
-        hidden_size=sizes.hidden_size,
-        num_hidden_layers=sizes.num_hidden_layers,
-        intermediate_size=sizes.intermediate_size,
-        num_attention_heads=sizes.query_width // head_size,
-        num_key_value_heads=sizes.key_width // head_size,
+        # Without a match, the rotary base and the norms' epsilon are those of MiniMind's model of the same kind.
+        PRESETS[match or ("64m" if norm_size else "26m")],
+        **sizes,
+        num_attention_heads=query_width // head_size,
+        num_key_value_heads=key_width // head_size,
         head_dim=head_size,
-        num_experts=sizes.num_experts,
         max_position_embeddings=MINIMIND_POSITIONS,
         vocab_size=len(embedding),
         tie_word_embeddings=torch.equal(weights.get("lm_head.weight", embedding), embedding),
@@ -111,53 +118,21 @@ def refuse_mixed_generations(config: ModelConfig, tokenizer: Tokenizer) -> None:
         )
 
 
-def _sizes_in(weights: dict[str, Tensor]) -> Sizes:
-    def shape(name: str) -> torch.Size:
-        if name not in weights or weights[name].ndim != 2 or not weights[name].numel():
-            raise MindlingError(f"The file has no matrix {name}. Give the weights of MiniMind2 or minimind-3.")
-        return weights[name].shape
-
-    norm = weights.get("layers.0.self_attn.q_norm.weight")
-    experts = len(weights.get("layers.0.mlp.gate.weight", ()))
-    if experts and norm is None:
-        raise MindlingError("The file has experts but no QK-norm, as no standard model has. Choose minimind-3's.")
-    return Sizes(
-        hidden_size=shape("embed_tokens.weight")[1],
-        num_hidden_layers=len({name.split(".")[1] for name in weights if name.startswith("layers.")}),
-        intermediate_size=shape(f"layers.0.mlp.{'experts.0.' if experts else ''}up_proj.weight")[0],
-        query_width=shape("layers.0.self_attn.q_proj.weight")[0],
-        key_width=shape("layers.0.self_attn.k_proj.weight")[0],
-        norm_head_size=0 if norm is None else norm.numel(),
-        num_experts=experts,
-    )
-
-
-def _sizes_of(config: ModelConfig) -> Sizes:
-    return Sizes(
-        hidden_size=config.hidden_size,
-        num_hidden_layers=config.num_hidden_layers,
-        intermediate_size=config.intermediate_size,
-        query_width=config.num_attention_heads * config.head_size,
-        key_width=config.num_key_value_heads * config.head_size,
-        norm_head_size=config.head_size if config.qk_norm else 0,
-        num_experts=config.num_experts,
-    )
-
-
-def _head_size(sizes: Sizes, heads: int | None) -> int:
+def _head_size(query_width: int, key_width: int, heads: int | None, norm_size: int | None) -> int:
+    """Only the heads' total width shows in the matrices. But with QK-norm, the norm is as long as a head."""
+    if heads is None and norm_size:
+        return norm_size
     fitting = {
-        sizes.query_width // size: size
-        for size in ([sizes.norm_head_size] if sizes.norm_head_size else range(sizes.key_width, 0, -1))
-        if size % 2 == 0 and sizes.query_width % size == 0 and sizes.key_width % size == 0
+        query_width // size: size
+        for size in ([norm_size] if norm_size else range(key_width, 0, -1))
+        if size % 2 == 0 and query_width % size == 0 and key_width % size == 0
     }
-    if heads is None and sizes.norm_head_size:
-        return sizes.norm_head_size
     if heads in fitting:
         return fitting[heads]
     cause = "matches no preset and cannot tell how many heads it has" if heads is None else f"cannot have {heads} heads"
     raise MindlingError(
-        f"This file (width {sizes.hidden_size}, {sizes.num_hidden_layers} layers) {cause}. Pass the "
-        f"--num_attention_heads that it was trained with: one of {', '.join(map(str, fitting))}. MiniMind uses 8."
+        f"This file {cause}. Pass the --num_attention_heads that it was trained with: one of "
+        f"{', '.join(map(str, fitting))}. MiniMind uses 8."
     )
 
 

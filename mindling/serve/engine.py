@@ -10,7 +10,6 @@ from typing import NamedTuple, Self, TypeVar
 
 from mindling.console import warn
 from mindling.errors import MindlingError
-from mindling.exchange.prompting import chatml_format
 from mindling.model.completion import Completion, Prompter
 from mindling.model.folder import LoadedModel
 from mindling.model.generator import Generator, Request, rows_that_fit
@@ -63,7 +62,7 @@ class Job:
 
 class Engine:
     def __init__(self, loaded: LoadedModel, context: int, max_batch: int, max_queue: int, cuda_graphs: bool = False):
-        self.can_chat, self.prompter = chatml_format(loaded) is not None, Prompter(loaded.tokenizer, context)
+        self.can_chat, self.prompter = loaded.chat_format is not None, Prompter(loaded.tokenizer, context)
         self.rows = rows_that_fit(loaded.model, context, max_batch)
         self.generator = Generator(loaded.model, self.rows, context, cuda_graphs)
         self.most_requests = self.rows + max_queue
