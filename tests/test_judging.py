@@ -12,8 +12,7 @@ from parrot import ANSWERS, reply, user
 from runs import rows
 from support import corpus, mindling, tiny_model, write_jsonl
 
-from mindling.judge.intervals import difference, estimate
-from mindling.judge.statistics import STATISTICS, answer_terms
+from mindling.judge.statistics import STATISTICS, answer_terms, difference, estimate
 from mindling.model.folder import save_model
 from mindling.tokenizer.bpe import Tokenizer
 

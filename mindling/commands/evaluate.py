@@ -1,22 +1,16 @@
 """`mindling eval`: how well a model does on each of some files."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from mindling.commands.running import LoadingOptions
 from mindling.console import printable, warn
 from mindling.errors import MindlingError
 from mindling.model.sampling import Sampling
 from mindling.program import parse_flags
-from mindling.text import counted
 from mindling.train.options.bounds import Count, Length
 from mindling.train.options.data import DataOptions
-
-if TYPE_CHECKING:
-    from mindling.judge.intervals import Estimate
-    from mindling.judge.scoring import Scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +53,7 @@ class Options(JudgingOptions):
 def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling eval")
 
-    from mindling.judge.scoring import Scorer, open_files, usual_length
+    from mindling.judge.scoring import Scorer, as_json, as_lines, open_files, usual_length
 
     files, loaded = open_files(options), options.load(options.model)
     reference = options.load(options.reference) if options.reference else None
@@ -76,49 +70,14 @@ def main(args: Sequence[str]) -> None:
         reference=reference.model if reference else None,
         cuda_graphs=options.cuda_graphs,
     )
-    scores = [scorer.score(file) for file in files]
+    scores = [(file, scorer.score(file)) for file in files]
+    together = [own for _, own in scores]
     if options.json:
-        each = [
-            {"file": file.name, "stage": file.stage} | _as_json([own]) for file, own in zip(files, scores, strict=True)
-        ]
-        print(json.dumps(_as_json(scores) | {"files": each}))
+        each = [{"file": file.name, "stage": file.stage} | as_json([own]) for file, own in scores]
+        print(json.dumps(as_json(together) | {"files": each}))
         return
-    parts = [(file.name, [own]) for file, own in zip(files, scores, strict=True)] + [("All files", scores)] * (
-        len(files) > 1
-    )
-    print(printable("\n".join(line for name, found in parts for line in _lines(name, found))))
+    lines = [line for file, own in scores for line in as_lines(file.name, [own])]
+    if len(files) > 1:
+        lines += as_lines("All files", together)
+    print(printable("\n".join(lines)))
     print("Brackets hold 95% intervals. To tell whether one model is better than another, use `mindling compare`.")
-
-
-def _estimates(scores: "list[Scores]") -> "tuple[dict[str, Estimate], int]":
-    """Over all the rows together, with the number of tokens that were measured."""
-    import numpy as np
-
-    from mindling.judge.intervals import estimate
-    from mindling.judge.statistics import STATISTICS
-
-    parts = {name: [each.terms[name] for each in scores if name in each.terms] for name in STATISTICS}
-    found = {name: estimate(STATISTICS[name], np.concatenate(terms)) for name, terms in parts.items() if terms}
-    tokens = sum(int(np.nansum(terms[:, 1])) for terms in parts["loss"])
-    return {name: each for name, each in found.items() if each}, tokens
-
-
-def _as_json(scores: "list[Scores]") -> dict[str, Any]:
-    found, tokens = _estimates(scores)
-    counts = {
-        "tokens": tokens,
-        "rows": found["loss"].rows,
-        "intervals": {name: each.interval for name, each in found.items()},
-    }
-    return {name: each.value for name, each in found.items()} | counts
-
-
-def _lines(title: str, scores: "list[Scores]") -> Iterator[str]:
-    from mindling.judge.statistics import STATISTICS, written
-
-    found, tokens = _estimates(scores)
-    yield f"{title}: {counted(found['loss'].rows, 'row')}, {counted(tokens, 'token')}"
-    yield from (f"  {STATISTICS[name].label} {written(name, each)}" for name, each in found.items())
-    for answer in scores[0].answers[:3] if len(scores) == 1 else ():
-        yield f"  > {answer.question[:200]!r}"
-        yield f"      right  {answer.wanted[:200]!r}\n      model  {answer.reply[:200]!r}"

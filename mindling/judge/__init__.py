@@ -1,1 +1,1 @@
-"""Telling whether a model got better: figures with their intervals, replies, and the report that compares them."""
+"""Telling whether a model got better: metrics with their intervals, replies, and the report that compares them."""

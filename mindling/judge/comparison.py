@@ -1,4 +1,4 @@
-"""Several models side by side: tables of figures, and replies to the same prompts."""
+"""Several models side by side: tables of metrics, and replies to the same prompts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindling.judge.intervals import Estimate, Terms, difference, estimate, measured
 from mindling.judge.scoring import Scores
-from mindling.judge.statistics import STATISTICS, written
+from mindling.judge.statistics import STATISTICS, Estimate, Terms, difference, estimate, measured, written
 from mindling.text import counted
 
 EXPLANATION = (
@@ -28,7 +27,7 @@ class Cell(NamedTuple):
 class Table:
     file: str
     lines: dict[str, list[Cell]]
-    """For each figure, a cell for each model."""
+    """For each metric, a cell for each model."""
 
     @property
     def title(self) -> str:
@@ -88,7 +87,7 @@ def table_of(file: str, scores: list[Scores], one_tokenizer: bool) -> Table:
     lines = {}
     is_whole = ~np.any([each.is_cut for each in scores], axis=0)
     for name, statistic in STATISTICS.items():
-        if any(name not in each.terms for each in scores) or name == "perplexity":
+        if any(name not in each.terms for each in scores) or name == "perplexity":  # It only repeats the loss.
             continue
         if statistic.needs_one_tokenizer and not one_tokenizer:
             continue

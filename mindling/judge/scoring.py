@@ -10,8 +10,7 @@ import torch
 
 from mindling.console import Progress, say
 from mindling.errors import MindlingError
-from mindling.judge.intervals import Terms
-from mindling.judge.statistics import answer_terms
+from mindling.judge.statistics import STATISTICS, Estimate, Terms, answer_terms, estimate, written
 from mindling.model.completion import Completion, Prompter, PromptTooLongError, complete
 from mindling.model.folder import LoadedModel
 from mindling.model.gpt import GPT
@@ -35,7 +34,7 @@ from mindling.train.objectives.next_token import token_losses
 from mindling.train.objectives.preference import sum_by_row
 from mindling.train.options.data import DataOptions
 
-ANSWERS_KEPT = 5
+ANSWERS_KEPT = 3
 
 
 class DataFile(NamedTuple):
@@ -53,7 +52,7 @@ class Answer(NamedTuple):
 @dataclass
 class Scores:
     terms: dict[str, Terms] = field(default_factory=dict)
-    """For each figure, a line for every good row of the file."""
+    """For each metric, a line for every good row of the file."""
     is_cut: list[bool] = field(default_factory=list)
     """Whether each row lost something to the length limit."""
     answers: list[Answer] = field(default_factory=list)
@@ -173,9 +172,8 @@ class Scorer:
         questions = [before_last_reply(chat) for chat in chats]
         blank = {name: [np.nan] * len(terms) for name, terms in answer_terms("a", "a", True).items()}
         rows = []
-        for chat, question, done in zip(
-            chats, questions, ask(self.loaded, questions, sampling, self.cuda_graphs), strict=True
-        ):
+        completions = ask(self.loaded, questions, sampling, self.cuda_graphs)
+        for chat, question, done in zip(chats, questions, completions, strict=True):
             if done is None:
                 rows.append(blank)
                 continue
@@ -186,14 +184,36 @@ class Scorer:
         return {name: np.array([row[name] for row in rows], dtype=np.float64) for name in blank}
 
 
+def as_json(scores: list[Scores]) -> dict[str, Any]:
+    found, tokens = _estimates(scores)
+    counts = {"tokens": tokens, "rows": found["loss"].rows}
+    intervals = {name: each.interval for name, each in found.items()}
+    return {name: each.value for name, each in found.items()} | counts | {"intervals": intervals}
+
+
+def as_lines(title: str, scores: list[Scores]) -> Iterator[str]:
+    found, tokens = _estimates(scores)
+    yield f"{title}: {counted(found['loss'].rows, 'row')}, {counted(tokens, 'token')}"
+    yield from (f"  {STATISTICS[name].label} {written(name, each)}" for name, each in found.items())
+    for answer in scores[0].answers if len(scores) == 1 else ():
+        yield f"  > {answer.question[:200]!r}"
+        yield f"      right  {answer.wanted[:200]!r}\n      model  {answer.reply[:200]!r}"
+
+
+def _estimates(scores: list[Scores]) -> tuple[dict[str, Estimate], int]:
+    """Over the rows of all these files together, with the number of tokens that were measured."""
+    parts = {name: [each.terms[name] for each in scores if name in each.terms] for name in STATISTICS}
+    found = {name: estimate(STATISTICS[name], np.concatenate(terms)) for name, terms in parts.items() if terms}
+    tokens = sum(int(np.nansum(terms[:, 1])) for terms in parts["loss"])
+    return {name: each for name, each in found.items() if each}, tokens
+
+
 def ask(
     loaded: LoadedModel, prompts: Sequence[Chat | str], sampling: Sampling, cuda_graphs: bool = False
 ) -> list[Completion | None]:
     """None for a prompt that does not fit the context."""
-    prompter, prepared = (
-        Prompter(loaded.tokenizer, loaded.model.config.max_position_embeddings),
-        list[Completion | None](),
-    )
+    prompter = Prompter(loaded.tokenizer, loaded.model.config.max_position_embeddings)
+    prepared: list[Completion | None] = []
     for prompt in prompts:
         try:
             prepared += prompter.prepare(prompt, sampling)
