@@ -14,7 +14,7 @@ from support import ROOT, mindling
 
 from mindling.commands.demo import quiz_questions
 from mindling.sample import sample_rows
-from mindling.sample.rows import all_questions
+from mindling.sample.rows import questions
 from mindling.sample.world import LANGUAGES
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.rows.chats import Chats
@@ -41,7 +41,8 @@ def test_the_sample_is_the_same_in_another_process_and_needs_no_torch():
 
 def test_held_back_questions_are_in_no_stage_and_the_others_are_trained(texts):
     everything = "\n".join({text for stage in texts.values() for text in stage}).lower()
-    held_back = [question for language in LANGUAGES for question in all_questions(language, held_back=True)]
+    subjects = [(topic, subject) for language in LANGUAGES for topic in language.topics for subject in topic.facts]
+    held_back = [question for each in subjects for question in questions(*each, held_back=True)]
     assert [question.text for question in held_back if "\n" + question.text[:-1].lower() in everything] == []
     assert [q.text for q in quiz_questions(held_back=True) if q.text[:-1].lower() in everything] == []
     assert all(f"user\n{question.text}" in texts["sft"] for question in quiz_questions(held_back=False))

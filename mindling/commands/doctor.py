@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mindling.cards import nvidia_cards
-from mindling.devices import device_label, usable_device
+from mindling.devices import device_label, nvidia_cards, usable_device
 from mindling.program import parse_flags
 
 if TYPE_CHECKING:

@@ -49,11 +49,8 @@ def main(args: Sequence[str]) -> None:
     content = read_toml(file) if file.is_file() else tomllib.loads(built_in_text(options.plan))
     folder = file.parent if file.is_file() else Path()
     out_dir = options.out_dir and str(options.out_dir.expanduser().absolute() if folder != Path() else options.out_dir)
-    given = {
-        key: value
-        for key, value in {"out_dir": out_dir, "max_minutes": options.max_minutes}.items()
-        if value is not None
-    }
+    overrides = {"out_dir": out_dir, "max_minutes": options.max_minutes}
+    given = {key: value for key, value in overrides.items() if value is not None}
     again = shell_command(["mindling", "run", options.plan, *(f"--{key}={value}" for key, value in given.items())])
 
     with chdir(folder):  # A plan's paths are relative to it.

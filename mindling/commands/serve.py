@@ -66,8 +66,8 @@ def main(args: Sequence[str]) -> None:
     origins = tuple(map(origin_of, options.allow_origin))
     given_key = (options.api_key or os.environ.get("MINDLING_API_KEY", "")).strip()
     with _listening(options.host, options.port) as listener:
+        from mindling.serve.api import describe
         from mindling.serve.app import build_app
-        from mindling.serve.description import describe
         from mindling.serve.engine import Engine
 
         is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback

@@ -32,11 +32,8 @@ MINUTES_IN_A_YEAR = 365 * 24 * 60
 
 def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool = False, started: float = 0) -> Path:
     """Return the report. `command` is how the user runs this plan, and `started` is when, by `time.monotonic`."""
-    started, names, report = (
-        started or time.monotonic(),
-        [step.name for step in plan.steps],
-        plan.out_dir / "report.html",
-    )
+    started = started or time.monotonic()
+    names, report = [step.name for step in plan.steps], plan.out_dir / "report.html"
     if redo is not None and redo not in names:
         raise MindlingError(f"--redo {redo} is no step of {plan.name}. Its steps are {', '.join(names)}.")
     try:

@@ -1,26 +1,36 @@
 """Where each step stands: it has finished only if its result was made from what it would be made from now."""
 
+import glob
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.manifest import file_digest
+from mindling.model.folder import load_model, weights_fingerprint
 from mindling.model.tensor_files import WEIGHT_FILES
-from mindling.plan.checking import naming
-from mindling.plan.inputs import MODEL_SETTINGS, present_inputs, recorded_inputs
+from mindling.plan.checking import naming, rows_of
 from mindling.plan.ledger import PLACES, Entry, Ledger, is_same_place, settings_of
 from mindling.plan.steps import Step
+from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.checkpoint.files import newest_whole, read_state
+from mindling.train.data.files.hub import as_hub_path
+from mindling.train.data.files.inputs import open_inputs
+from mindling.train.data.files.paths import list_files
+from mindling.train.data.rows.formats import AnyText
+from mindling.train.data.rows.reader import Reader
 from mindling.train.options.groups import ScheduleOptions
-from mindling.train.options.settings import saved_settings
+from mindling.train.options.settings import options_from, saved_settings
 from mindling.train.progress import ResumeState, RunProgress
-from mindling.train.run.identity import CODE, INPUTS, MAY_CHANGE
+from mindling.train.run.data import RunData
+from mindling.train.run.identity import CODE, INPUTS, MAY_CHANGE, code_files, data_digests, file_digests
 
 # These change nothing in a result, so a step that has one need not be run again for them.
 ABOUT_THE_LOGS = {"log_interval", "save_interval", "keep_checkpoints", "wandb_project"}
 ABOUT_THE_LOGS |= {"use_wandb", "use_swanlab", "use_tensorboard"}
+MODEL_SETTINGS = "settings of the starting model"
 CHANGES = {
     INPUTS["data_path"]: "its data has changed",
     INPUTS["val_path"]: "its held-out data has changed",
@@ -128,3 +138,54 @@ def _updates_if_cut_short(step: Step) -> int | None:
     progress = RunProgress(schedule, ResumeState.from_json(read_state(checkpoint)["run"]))
     had_its_time = "max_minutes" in step.values and progress.finished
     return progress.step if progress.was_cut_short and not had_its_time else None
+
+
+def recorded_inputs(step: Step) -> dict[str, Any]:
+    """What a stage's own checkpoint says. Empty for any other step, and where there is no checkpoint."""
+    checkpoint = newest_whole(step.result, quiet=True) if step.trains and step.result else None
+    identity = read_state(checkpoint)["identity"] if checkpoint else {}
+    return {name: identity[name] for name in (*INPUTS.values(), CODE) if name in identity}
+
+
+def present_inputs(step: Step, with_data: bool = True) -> dict[str, Any]:
+    """Whatever is on a hub, or has been deleted, is left out, and so is known by its name alone."""
+    found: dict[str, Any] = {}
+    here = {key: name for key in ("model", "teacher", "tokenizer") if _exists(name := step.values.get(key, ""))}
+    if "model" in here:
+        loaded = load_model(here["model"])
+        settings = (loaded.folder / name for name in ("config.json", "generation_config.json", "chat_template.jinja"))
+        found[INPUTS["model"]] = weights_fingerprint(loaded.model)
+        found[INPUTS["tokenizer"]] = loaded.tokenizer.fingerprint
+        found[MODEL_SETTINGS] = [file_digest(file) for file in settings if file.is_file()]
+    if "teacher" in here:
+        found[INPUTS["teacher"]] = weights_fingerprint(load_model(here["teacher"]).model)
+    if "tokenizer" in here:
+        found[INPUTS["tokenizer"]] = Tokenizer.load(here["tokenizer"]).fingerprint
+    return found | (_present_files(step) if with_data else {})
+
+
+def _present_files(step: Step) -> dict[str, Any]:
+    """The data is opened as the step opens it, so only the files that it reads count."""
+    has_data = any(map(_has_files, step.values.get("data_path", ())))
+    if not step.trains:
+        if not has_data:
+            return {}
+        options = step.kind(**step.values)
+        return data_digests(Reader.of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
+    options = options_from(step.kind, step.values)
+    if not all(file.is_file() for file in code_files(options)):
+        return {}
+    if options.val_path and not (_has_files(options.val_path) or as_hub_path(options.val_path)):
+        return {}
+    return file_digests(options, RunData.open(options, rows_of(options)).reader if has_data else None)
+
+
+def _exists(name: str) -> bool:
+    return bool(name) and Path(name).expanduser().exists()
+
+
+def _has_files(pattern: str) -> bool:
+    with suppress(MindlingError):
+        is_local = _exists(pattern) or (glob.has_magic(pattern) and "://" not in pattern)
+        return is_local and bool(list_files(pattern, splits=False).files)
+    return False

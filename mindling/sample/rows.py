@@ -1,13 +1,14 @@
-"""Generating the sample's rows: texts, chats and preference pairs about one small world."""
+"""Generating the sample's rows: texts, chats, preference pairs and tasks about one small world."""
 
 from collections.abc import Iterator
+from itertools import permutations
 from random import Random
 from typing import Any, NamedTuple
 
-from mindling.sample.comparing import guessing_chats, prompts_with_answers
-from mindling.sample.world import LANGUAGES, Language, Topic
+from mindling.sample.world import LANGUAGES, Language, Topic, words
 
 ROW_COUNTS = {"pretrain": 8000, "sft": 8000, "dpo": 1000}
+GUESSING_CHATS = 2500
 
 
 class Question(NamedTuple):
@@ -37,12 +38,6 @@ def questions(topic: Topic, subject: str, *, held_back: bool) -> list[Question]:
     return [Question(wording.format(subject=subject), topic, subject) for wording in wordings]
 
 
-def all_questions(language: Language, *, held_back: bool) -> Iterator[Question]:
-    for topic in language.topics:
-        for subject in topic.facts:
-            yield from questions(topic, subject, held_back=held_back)
-
-
 def _text_row(rng: Random, language: Language) -> dict[str, Any]:
     (write,) = rng.choices([_story, _facts, _dialogue], weights=[3, 5, 2])
     return {"text": write(rng, language)}
@@ -50,8 +45,8 @@ def _text_row(rng: Random, language: Language) -> dict[str, Any]:
 
 def _story(rng: Random, language: Language) -> str:
     animal, food = rng.choice(list(language.food.facts.items()))
-    words = {kind: rng.choice(choices) for kind, choices in language.story_words.items()}
-    return language.space.join(rng.choice(group).format(animal=animal, food=food, **words) for group in language.story)
+    picks = {kind: rng.choice(choices) for kind, choices in language.story_words.items()}
+    return language.space.join(rng.choice(group).format(animal=animal, food=food, **picks) for group in language.story)
 
 
 def _facts(rng: Random, language: Language) -> str:
@@ -108,3 +103,50 @@ def _as_typed(rng: Random, text: str) -> str:
 
 def _exchange(question: str, answer: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+class Wordings(NamedTuple):
+    """The task for GRPO: which of three animals is the biggest?
+
+    The chats for SFT show the form of a reply, but name any of the three. So a model that has learned them is right
+    about a third of the time, and only a reward can teach it the rest.
+    """
+
+    animals: list[str]
+    """From the smallest to the biggest."""
+    questions: tuple[str, ...]
+    reply: str
+
+
+WORDINGS = (
+    Wordings(
+        words("frog, squirrel, rabbit, cat, dog, panda, horse, giraffe"),
+        ("Which is biggest: {}, {} or {}?", "Name the biggest: {}, {}, {}.", "Of {}, {} and {}, which is biggest?"),
+        "The {}.",
+    ),
+    Wordings(
+        words("青蛙, 松鼠, 兔子, 猫, 狗, 熊猫, 马, 长颈鹿"),
+        ("{}，{}，{}，哪个最大？", "哪个最大：{}，{}，{}？", "告诉我最大的：{}，{}，{}。"),
+        "{}。",
+    ),
+)
+
+
+def guessing_chats() -> list[dict[str, Any]]:
+    rng = Random("guesses")
+    chosen = rng.choices(list(_size_questions()), k=GUESSING_CHATS)
+    return [{"conversations": _exchange(question, rng.choice(replies))} for question, replies in chosen]
+
+
+def prompts_with_answers() -> list[dict[str, Any]]:
+    """No prompt comes twice, so the held-out ones are never rewarded."""
+    rows = [{"prompt": question, "answer": replies[-1]} for question, replies in _size_questions()]
+    return Random("prompts").sample(rows, len(rows))
+
+
+def _size_questions() -> Iterator[tuple[str, list[str]]]:
+    """Each with its three possible replies, of which the last is right."""
+    for animals, wordings, reply in WORDINGS:
+        for three in permutations(animals, 3):
+            replies = [reply.format(animal) for animal in sorted(three, key=animals.index)]
+            yield from ((question.format(*three), replies) for question in wordings)

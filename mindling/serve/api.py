@@ -1,10 +1,12 @@
-"""OpenAI's three routes."""
+"""OpenAI's three routes, and the form of their answers."""
 
 import asyncio
 import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from starlette.requests import Request
@@ -12,17 +14,20 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from mindling.errors import MindlingError
+from mindling.locate import is_run_folder
 from mindling.model.completion import Completion
+from mindling.model.folder import LoadedModel
 from mindling.model.replies import Reply
 from mindling.model.sampling import Sampling
 from mindling.serve.engine import Engine, GenerationError, Job
-from mindling.serve.refusals import RefusedError, error_body
+from mindling.serve.gate import RefusedError, error_body
 from mindling.serve.schema import Body, ChatBody, TextBody
 
 Json = dict[str, Any]
 MOST_BODY_BYTES = 1 << 20
 # The second keeps nginx from holding a reply back until it is whole.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+MOST_PROMPTS = 6
 
 
 def routes(engine: Engine, description: Json, defaults: Sampling) -> list[Route]:
@@ -160,3 +165,43 @@ def _usage(completions: Sequence[Completion]) -> Json:
 
 def _event(value: Json) -> str:
     return f"data: {json.dumps(value)}\n\n"
+
+
+def describe(name: str, loaded: LoadedModel, engine: Engine, defaults: Sampling) -> Json:
+    """The model's entry in /v1/models. Beside OpenAI's keys, it holds all that the page knows of the model."""
+    switch, context = engine.prompter.format.switch if engine.can_chat else None, engine.prompter.context
+    details = {
+        "chat": engine.can_chat,
+        "parameters": sum(weight.numel() for weight in loaded.model.parameters()),
+        "context": context,
+        "stages": [stage["stage"] for stage in loaded.stages if "stage" in stage],
+        "sample_prompts": _sample_prompts(loaded.folder),
+        "defaults": {
+            "temperature": defaults.temperature,
+            "top_p": defaults.top_p,
+            "repetition_penalty": defaults.repetition_penalty,
+            "max_tokens": min(defaults.max_new_tokens, context),
+            "enable_thinking": switch.unset == switch.on if switch else None,
+        },
+    }
+    standard = {"id": _public_name(name), "object": "model", "created": int(time.time()), "owned_by": "mindling"}
+    return standard | {"mindling": details}
+
+
+def _public_name(model: str) -> str:
+    """Clients see this, so it is no path of this machine."""
+    path = Path(model).expanduser().resolve()
+    return model if not path.exists() else path.parent.name if path.name == "model" else path.name
+
+
+def _sample_prompts(folder: Path) -> list[str]:
+    """Those that the run answered at its last evaluation. The deepest model in a run is checkpoints/STEP/adapter."""
+    logs = [run / "samples.jsonl" for run in folder.resolve().parents[:3] if is_run_folder(run)]
+    by_step: dict[int, list[str]] = {}
+    # A run that was killed may have left half a line, and a model is worth serving without its prompts.
+    with suppress(OSError, ValueError):
+        for line in logs[0].read_bytes().splitlines() if logs else []:
+            match json.loads(line):
+                case {"step": int(step), "prompt": str(prompt)} if prompt.strip():
+                    by_step.setdefault(step, []).append(prompt)
+    return list(dict.fromkeys(by_step[max(by_step)]))[:MOST_PROMPTS] if by_step else []

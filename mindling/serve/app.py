@@ -16,8 +16,7 @@ from mindling.model.completion import PromptTooLongError
 from mindling.model.sampling import Sampling
 from mindling.serve.api import Json, routes
 from mindling.serve.engine import BusyError, Engine, GenerationError
-from mindling.serve.gate import Access, Gate
-from mindling.serve.refusals import RefusedError
+from mindling.serve.gate import Access, Gate, RefusedError
 from mindling.train.data.rows.examples import BadRowError
 
 # Not from `mimetypes`, which on some Windows machines calls a script plain text.

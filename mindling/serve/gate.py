@@ -1,24 +1,45 @@
-"""What every request passes first: the name that it calls the server by, the site that sent it, and the key.
+"""Who is let in, and how a request is refused.
 
-Listening on loopback keeps other machines out, but not the sites that are open in this machine's browser.
+Every request is first checked for the name that it calls the server by, the site that sent it, and the key. Listening
+on loopback keeps other machines out, but not the sites that are open in this machine's browser.
 """
 
 import ipaddress
+import json
 import re
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mindling.errors import MindlingError
-from mindling.serve.refusals import RefusedError
 
 ORIGIN = re.compile(r"([a-z][a-z\d+.-]*)://([a-z\d_.-]+|\[[a-f\d:]+\])(:\d{1,5})?(?:[/?#].*)?")
 USUAL_PORTS = {"http": ":80", "https": ":443"}
+
+
+class RefusedError(MindlingError):
+    """A request that has a status of its own. Any other `MindlingError` is a 400."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def response(self) -> Response:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        # Escaped to ASCII, since a message may quote half a character.
+        body = json.dumps(error_body(self.status, str(self), self.code, self.param))
+        return Response(body, self.status, headers, "application/json")
+
+
+def error_body(status: int, message: str, code: str | None = None, param: str | None = None) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def origin_of(url: str) -> str:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from mindling.errors import MindlingError
 from mindling.model.completion import Completion, Prompter
 from mindling.model.sampling import Sampling
-from mindling.serve.refusals import RefusedError
+from mindling.serve.gate import RefusedError
 from mindling.tokenizer.templates import SWITCH_NAMES
 from mindling.tokenizer.turns import Chat, Message, body_of
 from mindling.train.data.rows.examples import require_text
