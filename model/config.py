@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from mindling.errors import MindlingError
-from mindling.model.rope_scaling import TURN_KEYS, RopeScaling, rope_type_of
+from mindling.model.rotary import TURN_KEYS, RopeScaling, rope_type_of
 
 
 @dataclass(frozen=True)

@@ -57,4 +57,4 @@ class Conversation:
         finally:
             self.awaits_result = bool(self.tools and reader.whole.calls)
             # A model with a thinking switch is not shown its earlier thoughts.
-            answer["content"] = body_of(reader.whole.as_message(False)) if self.format.switch else reader.whole.raw
+            answer["content"] = body_of(reader.whole.without_thoughts()) if self.format.switch else reader.whole.raw

@@ -42,11 +42,11 @@ class Reply:
         """The words and the calls, without the thoughts."""
         return "\n".join(filter(None, [self.content, *map(str, self.calls)]))
 
-    def as_message(self, with_reasoning: bool = True) -> Message:
+    def without_thoughts(self) -> Message:
         calls = (
             f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": {given}}}' for name, given in self.calls
         )
-        return Message("assistant", self.content, self.reasoning * with_reasoning, tuple(calls))
+        return Message("assistant", self.content, tool_calls=tuple(calls))
 
 
 class ReplyReader:

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mindling.model.folder import load_model, save_model
 from mindling.model.lora import add_lora, lora_layers, save_adapter
-from mindling.model.rope_scaling import RopeScaling
+from mindling.model.rotary import RopeScaling
 from mindling.tokenizer.chat import ChatFormat
 
 SHAPES = {"llama": {}, "qwen3": {"qk_norm": True, "head_dim": 16, "tie_word_embeddings": False, "rope_theta": 5e4}}

@@ -15,10 +15,9 @@ from recorder import CpuRecorder
 
 from mindling.errors import MindlingError
 from mindling.model import generator as generator_module
-from mindling.model.choosing import choose, settings_of
 from mindling.model.folder import save_model
 from mindling.model.generation import generate, generate_batch, samples_of
-from mindling.model.generator import Generator, Request
+from mindling.model.generator import Generator, Request, choose, settings_of
 from mindling.model.gpt import GPT
 from mindling.model.lora import add_lora, lora_layers
 from mindling.model.sampling import Sampling

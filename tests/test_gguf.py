@@ -19,7 +19,7 @@ from tokenizers import normalizers, pre_tokenizers
 from mindling.exchange.gguf_file import LLAMA3_PATTERN
 from mindling.model.folder import save_model
 from mindling.model.generation import generate
-from mindling.model.rope_scaling import RopeScaling
+from mindling.model.rotary import RopeScaling
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import CHAT_TAGS, END, PAD, SPLIT_PATTERN, START, Tokenizer
 from mindling.tokenizer.chat import ChatFormat

@@ -5,10 +5,10 @@ import torch
 from support import mindling, tiny_model
 from transformers import AutoModelForCausalLM
 
-from mindling.model.choosing import choose, settings_of
 from mindling.model.config import PRESETS
 from mindling.model.folder import load_model, save_model
 from mindling.model.generation import generate
+from mindling.model.generator import choose, settings_of
 from mindling.model.gpt import GPT
 from mindling.model.sampling import Sampling
 from mindling.model.threaded import project

@@ -18,8 +18,7 @@ from mindling.files import written_aside
 from mindling.model.config import ModelConfig
 from mindling.model.folder import LoadedModel
 from mindling.model.gpt import GPT
-from mindling.model.rope_scaling import usual_attention_factor
-from mindling.model.rotary import slowdown
+from mindling.model.rotary import slowdown, usual_attention_factor
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import END, SPLIT_PATTERN, Tokenizer
 

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from numpy.typing import NDArray
 
 from mindling.errors import MindlingError
-from mindling.model.choosing import DAMAGED
+from mindling.model.generator import DamagedWeightsError
 from mindling.model.gpt import GPT
 from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.batching.batches import Batch
@@ -125,9 +125,7 @@ class RolloutSource:
             try:
                 self.player.play(episodes)
                 scores = self.rewards.score(episodes, self.position.batch_index)
-            except MindlingError as error:
-                if str(error) != DAMAGED:
-                    raise
+            except DamagedWeightsError:
                 # NaN reaches the guard, which goes back to sound weights.
                 scores = np.full((len(episodes), len(names)), np.nan)
                 for episode in episodes:
