@@ -22,8 +22,7 @@ from mindling.tokenizer.turns import Chat, Message
 from mindling.train.data.batching.rollouts import RolloutBatch
 from mindling.train.options.settings import saved_settings
 from mindling.train.rollout.source import advantages_of
-from mindling.train.rollout.tools import Tools
-from mindling.train.rollout.user_code import UserCode
+from mindling.train.rollout.user_code import Tools, UserCode
 from mindling.train.update import WeightUpdater
 
 QUICK = {"max_steps": 30, "learning_rate": 0.02, "batch_size": 32, "max_new_tokens": 3}

@@ -17,8 +17,8 @@ from mindling.errors import MindlingError
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
 from mindling.train.hardware.precision import choose_dtype
 from mindling.train.objectives import Preference
+from mindling.train.objectives.base import Totals
 from mindling.train.objectives.cross_entropy import cross_entropy
-from mindling.train.objectives.totals import Totals
 from mindling.train.optim.build import build_optimizer
 from mindling.train.optim.lion import Lion
 from mindling.train.optim.muon import orthogonalise

@@ -16,11 +16,9 @@ def grpo(options: GRPOOptions) -> Path:
     from mindling.train.guard.rules import RewardGuard
     from mindling.train.objectives.policy import Policy
     from mindling.train.report.samples import reply_to_a_question
-    from mindling.train.rollout.choosing import refuse_long_answers
-    from mindling.train.rollout.rewards import Rewards
+    from mindling.train.rollout.rewards import Rewards, refuse_long_answers
     from mindling.train.rollout.source import RolloutSource
-    from mindling.train.rollout.tools import Tools
-    from mindling.train.rollout.user_code import UserCode, with_absolute_file
+    from mindling.train.rollout.user_code import Tools, UserCode, with_absolute_file
     from mindling.train.run.initial_model import InitialModel, model_to_tune
     from mindling.train.run.main import run_stage
     from mindling.train.run.stage import Stage

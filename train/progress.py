@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 
 from mindling.train.data.batching.lanes import LanePosition
 from mindling.train.data.batching.source import DataPosition, GlobalBatch
-from mindling.train.objectives.totals import Totals
+from mindling.train.objectives.base import Totals
 from mindling.train.optim.schedule import rate_factor, share_of_run
 from mindling.train.options.groups import ScheduleOptions
 

@@ -28,8 +28,7 @@ from mindling.train.options import DistillOptions, GRPOOptions, PretrainOptions,
 from mindling.train.options.settings import options_from
 from mindling.train.report.trackers import refuse_missing_trackers
 from mindling.train.rollout.rewards import Rewards
-from mindling.train.rollout.tools import Tools
-from mindling.train.rollout.user_code import UserCode
+from mindling.train.rollout.user_code import Tools, UserCode
 from mindling.train.run.data import RunData
 from mindling.train.run.initial_model import load_teacher, model_to_pretrain, model_to_tune, student_of
 

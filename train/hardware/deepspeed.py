@@ -26,12 +26,6 @@ class DataParallel:
     """If it is, no process can run a backward pass outside an update."""
     why_no_rollback: str | None = None
 
-    def refuse_unsupported(self, options: TrainOptions) -> None:
-        pass
-
-    def accelerator_arguments(self, options: TrainOptions, device: torch.device) -> dict[str, Any]:
-        return {"cpu": device.type == "cpu"}
-
     def read_norm(self, grad_norm: Any, optimizer: Any) -> float:
         """Not finite if the update was skipped."""
         return float(grad_norm)
@@ -66,28 +60,6 @@ class Zero2(DataParallel):
 
     is_sharded = True
     why_no_rollback = "DeepSpeed cannot roll back"
-
-    def refuse_unsupported(self, options: TrainOptions) -> None:
-        if "ACCELERATE_DEEPSPEED_CONFIG_FILE" in os.environ:
-            raise MindlingError(
-                f"A deepspeed_config_file is not supported: the flags configure DeepSpeed. {OTHER_CONFIGS}"
-            )
-        if (stage := os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")) != "2":
-            raise MindlingError(f"DeepSpeed ZeRO-{stage} is not supported, only ZeRO-2. {OTHER_CONFIGS}")
-        for part in ("OPTIMIZER", "PARAM"):
-            if os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE", "none") != "none":
-                raise MindlingError(f"DeepSpeed's offloading is not supported. {OTHER_CONFIGS}")
-        if options.optimizer in ("muon", "adafactor"):
-            raise MindlingError(
-                f"--optimizer {options.optimizer} needs whole matrices, which ZeRO-2 cuts up. "
-                "Use adamw, or multi_gpu.yaml."
-            )
-        if not is_deepspeed_available():
-            raise MindlingError("DeepSpeed is not installed. Run `pip install deepspeed`.")
-
-    def accelerator_arguments(self, options: TrainOptions, device: torch.device) -> dict[str, Any]:
-        # With `cpu=True`, Accelerate would drop DeepSpeed without a word.
-        return {"cpu": False, "deepspeed_plugin": _plugin(options, device)}
 
     def read_norm(self, grad_norm: Any, optimizer: Any) -> float:
         # DeepSpeed reports an overflow as -1, or keeps the norm of the update before.
@@ -166,20 +138,27 @@ def _scatter(shard: Tensor, whole: dict[Tensor, Tensor]) -> Tensor:
     return shard.detach()
 
 
-def launched_with(name: str) -> bool:
-    return os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")
-
-
-def launched_parallelism() -> DataParallel:
-    """What the launcher asks for, before there is an Accelerator."""
-    return Zero2() if launched_with("DEEPSPEED") else DataParallel()
-
-
 def parallelism_of(accelerator: Accelerator) -> DataParallel:
     return Zero2() if accelerator.distributed_type == DistributedType.DEEPSPEED else DataParallel()
 
 
-def _plugin(options: TrainOptions, device: torch.device) -> DeepSpeedPlugin:
+def refuse_unsupported_zero(options: TrainOptions) -> None:
+    if "ACCELERATE_DEEPSPEED_CONFIG_FILE" in os.environ:
+        raise MindlingError(f"A deepspeed_config_file is not supported: the flags configure DeepSpeed. {OTHER_CONFIGS}")
+    if (stage := os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")) != "2":
+        raise MindlingError(f"DeepSpeed ZeRO-{stage} is not supported, only ZeRO-2. {OTHER_CONFIGS}")
+    for part in ("OPTIMIZER", "PARAM"):
+        if os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE", "none") != "none":
+            raise MindlingError(f"DeepSpeed's offloading is not supported. {OTHER_CONFIGS}")
+    if options.optimizer in ("muon", "adafactor"):
+        raise MindlingError(
+            f"--optimizer {options.optimizer} needs whole matrices, which ZeRO-2 cuts up. Use adamw, or multi_gpu.yaml."
+        )
+    if not is_deepspeed_available():
+        raise MindlingError("DeepSpeed is not installed. Run `pip install deepspeed`.")
+
+
+def zero2_plugin(options: TrainOptions, device: torch.device) -> DeepSpeedPlugin:
     if device.type == "cpu":
         # An optional shortcut between CPU processes, which takes minutes to compile.
         backend: Any = importlib.import_module("deepspeed.comm.torch")

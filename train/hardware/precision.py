@@ -56,7 +56,7 @@ class Precision:
 
     def __init__(self, accelerator: Accelerator, prepared: nn.Module, options: PrecisionOptions) -> None:
         self.accelerator, self.prepared, self.dtype = accelerator, prepared, options.dtype
-        self.scale_is_fixed = options.fixed_loss_scale is not None
+        self.parallelism, self.scale_is_fixed = parallelism_of(accelerator), False
         if options.fixed_loss_scale is not None:
             self.fix_scale(options.fixed_loss_scale)
 
@@ -64,15 +64,16 @@ class Precision:
     def loss_scale(self) -> float | None:
         if self.dtype != "float16":
             return None
-        return parallelism_of(self.accelerator).read_loss_scale(self.accelerator, self.prepared)
+        return self.parallelism.read_loss_scale(self.accelerator, self.prepared)
 
     def fix_scale(self, scale: float) -> None:
         """The scaler stays in place, since it is also what skips an update that overflowed."""
         self.scale_is_fixed = True
-        self._set_scaler(scale=scale, growth_factor=1.0, backoff_factor=1.0)
+        if (scaler := self.accelerator.scaler) is not None:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "growth_factor": 1.0, "backoff_factor": 1.0})
 
     def fall_back(self, fallback: str | None) -> None:
-        if parallelism_of(self.accelerator).is_sharded:
+        if self.parallelism.is_sharded:
             return
         if fallback == "fixed scale" and self.dtype == "float16" and not self.scale_is_fixed:
             self.fix_scale(FALLBACK_SCALE)
@@ -85,12 +86,8 @@ class Precision:
     def state(self) -> dict[str, Any]:
         if self.scale_is_fixed:
             return {}
-        return parallelism_of(self.accelerator).scaler_state(self.accelerator, self.prepared)
+        return self.parallelism.scaler_state(self.accelerator, self.prepared)
 
     def restore(self, state: dict[str, Any]) -> None:
         if state and not self.scale_is_fixed:
-            parallelism_of(self.accelerator).restore_scaler(self.accelerator, self.prepared, **state)
-
-    def _set_scaler(self, **values: float) -> None:
-        if (scaler := self.accelerator.scaler) is not None:
-            scaler.load_state_dict(scaler.state_dict() | values)
+            self.parallelism.restore_scaler(self.accelerator, self.prepared, **state)

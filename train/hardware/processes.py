@@ -18,7 +18,7 @@ from accelerate.utils import (
 
 from mindling.devices import choose_device
 from mindling.errors import MindlingError
-from mindling.train.hardware.deepspeed import OTHER_CONFIGS, launched_parallelism, launched_with
+from mindling.train.hardware.deepspeed import OTHER_CONFIGS, refuse_unsupported_zero, zero2_plugin
 from mindling.train.hardware.precision import MIXED_PRECISION, scaler_settings
 from mindling.train.options import TrainOptions
 
@@ -30,7 +30,12 @@ def refuse_unsupported(options: TrainOptions) -> None:
     for name in ("FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG"):
         if launched_with(name):
             raise MindlingError(f"{name} is not supported. {OTHER_CONFIGS}")
-    launched_parallelism().refuse_unsupported(options)
+    if launched_with("DEEPSPEED"):
+        refuse_unsupported_zero(options)
+
+
+def launched_with(name: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")
 
 
 @contextmanager
@@ -70,6 +75,8 @@ def build_accelerator(options: TrainOptions, device: torch.device, log_with: lis
     if device.type == "cuda":
         # cuDNN's attention makes a plan for every new shape, which can take a second. The flash kernel needs none.
         torch.backends.cuda.enable_cudnn_sdp(False)
+    plugin = zero2_plugin(options, device) if launched_with("DEEPSPEED") else None
+    on_cpu = device.type == "cpu" and plugin is None  # With `cpu=True`, Accelerate would drop DeepSpeed without a word.
     accelerator = Accelerator(
         mixed_precision=MIXED_PRECISION[options.dtype],
         # The plain `gradient_accumulation_steps` argument would lose to a stray environment variable.
@@ -80,9 +87,10 @@ def build_accelerator(options: TrainOptions, device: torch.device, log_with: lis
         ],
         log_with=log_with or None,
         project_dir=options.out_dir,
-        **launched_parallelism().accelerator_arguments(options, device),
+        cpu=on_cpu,
+        deepspeed_plugin=plugin,
     )
-    if options.dtype == "float16" and device.type == "cpu" and not launched_parallelism().is_sharded:
+    if options.dtype == "float16" and on_cpu:
         # On a CPU, Accelerate would report fp16 and run fp32.
         accelerator.native_amp = True
         accelerator.scaler = torch.amp.GradScaler("cpu", **scaler_settings(options))

@@ -48,11 +48,9 @@ class MicroBatchRunner:
             self.fast_path.prepare(self.pieces)
         run = self.forward_backward if self.fast_path is None else self.fast_path.run
         pieces = batch.pieces(self.pieces)
-        return (
-            run(batch, loss_weight)
-            if len(pieces) == 1
-            else cast(Tensor, sum(run(each, loss_weight) for each in pieces))
-        )
+        if len(pieces) == 1:
+            return run(batch, loss_weight)
+        return cast(Tensor, sum(run(each, loss_weight) for each in pieces))
 
     @property
     def keeps_gradients(self) -> bool:

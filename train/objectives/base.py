@@ -1,19 +1,24 @@
 """What every objective provides. The loop knows no loss: it gets sums from an objective, and divides by a count."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from mindling.figures import HELD_OUT, Figure, figure_named
 from mindling.model.gpt import GPT
+from mindling.model.lora import adapter_off, lora_layers
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import IGNORED
 from mindling.train.objectives.routing import by_position
 
 
 class Diagnosis(NamedTuple):
-    """A trouble that shows in an objective's own figures, and deserves one warning."""
+    """A problem that shows in an objective's own figures, and deserves one warning."""
 
     advice: Callable[[Mapping[str, float]], str | None]
     """Given the figures' means over the latest updates."""
@@ -69,3 +74,60 @@ class Objective(nn.Module):
         """One number by which to rank evaluations, lowest first."""
         value = held_out[HELD_OUT + self.ranked_by]
         return value if figure_named(self.ranked_by, self.declared).lower_is_better else -value
+
+
+@dataclass
+class Totals:
+    """An objective's figures, added up over micro-batches, processes or updates.
+
+    Sums and not means, so that neither the batch size nor the number of processes changes the result.
+    """
+
+    sums: dict[str, float] = field(default_factory=dict)
+    count: int = 0
+    real_positions: int = 0
+    total_positions: int = 0
+    """With the padding."""
+    text_bytes: int = 0
+    """The size of the targets as text. Only evaluations count it."""
+
+    def add(self, other: "Totals") -> Self:
+        self.sums = {name: self.sums.get(name, 0.0) + other.sums.get(name, 0.0) for name in self.sums | other.sums}
+        self.count += other.count
+        self.real_positions += other.real_positions
+        self.total_positions += other.total_positions
+        self.text_bytes += other.text_bytes
+        return self
+
+    def __add__(self, other: "Totals") -> Self:
+        return type(self)().add(self).add(other)
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: value / self.count for name, value in self.sums.items()}
+
+    @property
+    def pad_fraction(self) -> float:
+        return 1 - self.real_positions / max(self.total_positions, 1)
+
+    def figures(self, objective: Objective) -> dict[str, float]:
+        """Sums that the objective has not declared are only for its own use."""
+        declared = {figure.name for figure in objective.declared}
+        means = {name: value for name, value in self.means.items() if name in declared}
+        return means | objective.derived_figures(self.sums, self.count, self.text_bytes)
+
+
+def frozen_copy(model: GPT) -> tuple[GPT, ...]:
+    """The reference: the model as it was when the run began, from which DPO and GRPO measure how far it has moved.
+
+    With LoRA, the model with its adapter off is the reference, and no copy is needed.
+    In a tuple, the copy does not become a submodule, so it is neither synchronised nor sharded.
+    """
+    return () if lora_layers(model) else (copy.deepcopy(model).requires_grad_(False),)
+
+
+@contextmanager
+def reference_of(model: GPT, frozen: tuple[GPT, ...]) -> Iterator[GPT]:
+    with torch.no_grad(), adapter_off(model):
+        # The copy follows the model if its weights have been moved or rounded.
+        yield frozen[0].to(model.output_weight) if frozen else model

@@ -15,10 +15,9 @@ from mindling.figures import Figure
 from mindling.model.gpt import GPT
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.rollouts import RolloutBatch
-from mindling.train.objectives.base import Diagnosis, Objective
+from mindling.train.objectives.base import Diagnosis, Objective, frozen_copy, reference_of
 from mindling.train.objectives.cross_entropy import cross_entropy
 from mindling.train.objectives.next_token import hidden_at_targets
-from mindling.train.objectives.reference import frozen_copy, reference_of
 from mindling.train.options import GRPOOptions
 
 CISPO_CAP = 5.0

@@ -10,9 +10,8 @@ from mindling.figures import Figure
 from mindling.model.gpt import GPT
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import IGNORED
-from mindling.train.objectives.base import Objective
+from mindling.train.objectives.base import Objective, frozen_copy, reference_of
 from mindling.train.objectives.next_token import token_losses
-from mindling.train.objectives.reference import frozen_copy, reference_of
 from mindling.train.objectives.routing import by_position
 
 

@@ -10,7 +10,7 @@ import torch
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.figures import HELD_OUT, SAMPLED_SHARE, describe_figures
-from mindling.train.objectives.totals import Totals
+from mindling.train.objectives.base import Totals
 from mindling.train.progress import Pace, RunProgress
 from mindling.train.report.held_out import HeldOut
 from mindling.train.report.metrics import Metrics

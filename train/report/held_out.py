@@ -12,7 +12,7 @@ from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import group_examples, input_length
 from mindling.train.objectives import Objective
-from mindling.train.objectives.totals import Totals
+from mindling.train.objectives.base import Totals
 from mindling.train.options.groups import BatchOptions
 from mindling.train.update import WeightUpdater
 

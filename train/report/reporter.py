@@ -7,7 +7,7 @@ from mindling.text import duration
 from mindling.train.data.batching.source import GlobalBatch
 from mindling.train.hardware.memory import memory_gb, memory_share
 from mindling.train.hardware.precision import Precision
-from mindling.train.objectives.totals import Totals
+from mindling.train.objectives.base import Totals
 from mindling.train.options.groups import ReportOptions
 from mindling.train.progress import RunProgress
 from mindling.train.report.metrics import Metrics

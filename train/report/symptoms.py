@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mindling.train.objectives.base import Diagnosis
-from mindling.train.objectives.totals import Totals
+from mindling.train.objectives.base import Diagnosis, Totals
 
 WARNING_STEPS = 50
 

@@ -12,7 +12,7 @@ from mindling.tokenizer.chat import ChatFormat
 from mindling.tokenizer.turns import Chat, Message
 from mindling.train.data.rows.tasks import SHORTEST_REPLY, Task
 from mindling.train.options import GRPOOptions
-from mindling.train.rollout.tools import Tools
+from mindling.train.rollout.user_code import Tools
 
 # Generating keeps no activations, so it has room for several micro-batches' rows.
 ROWS_AT_ONCE = 64

@@ -22,12 +22,12 @@ from mindling.train.data.batching.prompt_order import PromptOrder
 from mindling.train.data.batching.rollouts import Rollout, RolloutBatch
 from mindling.train.data.batching.source import DataPosition, GlobalBatch, SourceError, gather_or_stop
 from mindling.train.data.rows.tasks import Task, Tasks
+from mindling.train.objectives.base import Totals
 from mindling.train.objectives.policy import log_probs_of
-from mindling.train.objectives.totals import Totals
 from mindling.train.options import GRPOOptions
 from mindling.train.rollout.episodes import Episode, Player
 from mindling.train.rollout.rewards import Rewards
-from mindling.train.rollout.tools import Tools
+from mindling.train.rollout.user_code import Tools
 
 Item = TypeVar("Item")
 MOST_HELD_OUT = 256
