@@ -5,7 +5,7 @@ import pytest
 from runs import Process, assert_same_run, column, events, saved_steps
 from support import contents, corpus, log_file, mindling, write_jsonl
 
-from mindling.train.guard.rules import Guard, Trouble
+from mindling.train.guard.rules import Divergence, Guard
 from mindling.train.options import PretrainOptions
 from mindling.train.run import data
 
@@ -61,8 +61,8 @@ def test_a_blow_up_cannot_hide_in_the_noise_of_very_mixed_data():
 
 
 def test_trouble_that_returns_goes_back_only_so_far():
-    guard, trouble = Guard(PretrainOptions(), 0.3), Trouble("spike", 610, range(0))
-    targets = [guard.plan_rollback(trouble, 615, [32, 400, 500, 600], "float32", False) for _ in range(5)]
+    guard, divergence = Guard(PretrainOptions(), 0.3), Divergence("spike", 610, range(0))
+    targets = [guard.plan_rollback(divergence, 615, [32, 400, 500, 600], "float32", False) for _ in range(5)]
     assert targets == [600, 500, 500, 500, 500]
 
 

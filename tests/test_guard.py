@@ -10,7 +10,7 @@ from support import mindling
 
 from mindling.train import progress as run_progress
 from mindling.train.checkpoint.files import read_state
-from mindling.train.guard.rules import Guard, Trouble
+from mindling.train.guard.rules import Divergence, Guard
 from mindling.train.objectives import NextToken, Preference
 from mindling.train.options import PretrainOptions
 from mindling.train.report.symptoms import Symptoms
@@ -47,7 +47,8 @@ def test_trouble_long_after_the_last_has_all_the_retries_again():
     guard = Guard(PretrainOptions(max_retries=1), 0.3)
     for step in (50, 151, 252):
         assert (
-            guard.plan_rollback(Trouble("spike", step - 1, range(0)), step, [0, step - 9], "float32", False) == step - 9
+            guard.plan_rollback(Divergence("spike", step - 1, range(0)), step, [0, step - 9], "float32", False)
+            == step - 9
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.data.batching.source import GlobalBatch, UpdateSource
 from mindling.train.guard.recovery import Recovery
-from mindling.train.guard.rules import Trouble
+from mindling.train.guard.rules import Divergence
 from mindling.train.guard.signals import StopRequest
 from mindling.train.optim.schedule import set_rate
 from mindling.train.progress import RunProgress
@@ -29,15 +29,15 @@ class TrainingLoop:
         while not self.progress.finished:
             self.stop.exit_if_requested(self.checkpointer.save_and_wait)
             self.checkpointer.raise_if_write_failed()
-            trouble = self.learn_from_next_batch()  # None, unless training has blown up.
-            if trouble := trouble or self.evaluate_and_save():
-                self.recovery.roll_back(trouble)
+            divergence = self.learn_from_next_batch()  # None, unless training has blown up.
+            if divergence := divergence or self.evaluate_and_save():
+                self.recovery.roll_back(divergence)
                 self.source.seek(self.progress.now.data)
         self.recovery.refuse_empty_run()
         self.evaluator.evaluate()
         self.checkpointer.finish()
 
-    def learn_from_next_batch(self) -> Trouble | None:
+    def learn_from_next_batch(self) -> Divergence | None:
         result = None
         with self.progress.clock():
             # All the micro-batches of one update. Their count of targets is 0 if a rollback says to skip them.
@@ -46,23 +46,23 @@ class TrainingLoop:
                 # The schedule's learning rate, lowered a little by each rollback.
                 set_rate(self.updater.optimizer, self.progress.rate_factor(batch) * self.recovery.rate_factor)
                 result = self.updater.update(batch.micro_batches, batch.count)
-                if trouble := self.recovery.judge_update(batch, result):
-                    return trouble
+                if divergence := self.recovery.judge_update(batch, result):
+                    return divergence
             self.progress.advance(batch, result.sums if result and result.applied else None)
         self.reporter.log(batch, result)
         return None
 
-    def evaluate_and_save(self) -> Trouble | None:
+    def evaluate_and_save(self) -> Divergence | None:
         if self.evaluator.is_due():
             is_finite = self.evaluator.evaluate()
-            if trouble := self.recovery.judge_held_out(is_finite, self.evaluator.count):
-                return trouble
+            if divergence := self.recovery.judge_held_out(is_finite, self.evaluator.count):
+                return divergence
         elif self.evaluator.point_is_due():
             self.evaluator.add_point()
         if self.progress.finished:
             return self.recovery.judge_final_weights()
         if self.checkpointer.is_due() or self.evaluator.found_new_best:
-            if trouble := self.recovery.judge_weights():
-                return trouble
+            if divergence := self.recovery.judge_weights():
+                return divergence
             self.checkpointer.save()
         return None

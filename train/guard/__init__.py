@@ -1,1 +1,1 @@
-"""What keeps a run safe: noticing trouble, rolling back from it, and stopping when asked to."""
+"""What keeps a run safe: noticing a divergence, rolling back from it, and stopping when asked to."""

@@ -14,9 +14,9 @@ from mindling.train.options.groups import GuardOptions
 HISTORY_STEPS = 96
 LEVEL_STEPS = 16
 NOISE_MULTIPLE = 4
-# After this many steps past the last trouble, a new one counts as a first.
+# After this many steps past the last divergence, a new one counts as a first.
 RECOVERY_STEPS = 100
-# Trouble that returns is met from an earlier checkpoint, but at a cost of no more than this many steps.
+# A divergence that returns is met from an earlier checkpoint, but at a cost of no more than this many steps.
 MOST_STEPS_FURTHER_BACK = 200
 PROBES_KEPT, EASY_PROBE_GAP = 3, 8
 # The loss falls ever more slowly, so the probe is measured ever more rarely: each time the steps have grown by half.
@@ -27,7 +27,9 @@ LEAST_SPREAD = 0.5
 
 
 @dataclass(frozen=True)
-class Trouble:
+class Divergence:
+    """Training has blown up."""
+
     cause: str
     trusted_step: int
     """The newest step whose weights may still be sound."""
@@ -67,7 +69,7 @@ class Retries:
     skipped_batches: list[int] = field(default_factory=list)
     fallback: str | None = None
     earliest_step: int | None = None
-    """How far back the present trouble may take the run."""
+    """How far back the present divergence may take the run."""
     serial: int = 0
     """Rises with every change, and so tells which of two saved versions is the later."""
 
@@ -79,11 +81,11 @@ class Guard:
     recent: Recent = field(default_factory=Recent)
     retries: Retries = field(default_factory=Retries)
 
-    def judge(self, step: int, batch_index: int, loss: float, count: int) -> Trouble | None:
+    def judge(self, step: int, batch_index: int, loss: float, count: int) -> Divergence | None:
         """Judge the loss of update `step`, which was measured with the weights of the step before."""
         recent = self.recent
         if not math.isfinite(loss):
-            return Trouble(
+            return Divergence(
                 f"the loss is {loss}", min(step - 1, self.trusted_step(step)), range(batch_index, batch_index + 1)
             )
         # A few tokens, as at the end of an epoch, say little either way.
@@ -105,7 +107,7 @@ class Guard:
             return None
         batches = range(recent.first_high_batch - 1, batch_index + 1)
         cause = f"the loss spiked from {level:.3f} to {max(recent.suspects):.3f}"
-        return Trouble(cause, self.trusted_step(step), batches, is_suspicion=True)
+        return Divergence(cause, self.trusted_step(step), batches, is_suspicion=True)
 
     def convicts(self, probe_loss: float, earlier: Sequence[float], strictness: float = 0.5) -> bool:
         """Whether the weights are damaged. The probe has no noise, so half the rise of a spike is proof enough."""
@@ -148,23 +150,25 @@ class Guard:
 
     def judge_gradient(
         self, step: int, batch_index: int, finite: bool, scale: float | None, scale_is_fixed: bool
-    ) -> Trouble | None:
+    ) -> Divergence | None:
         """Under fp16 an overflow is routine, until a smaller scale can no longer be the cure."""
         overflows = self.recent.overflows = 0 if finite else self.recent.overflows + 1
         if finite:
             return None
         batches = range(batch_index - overflows + 1, batch_index + 1)
         if scale is None:
-            return Trouble("the gradient is not finite", step - 1, batches)
+            return Divergence("the gradient is not finite", step - 1, batches)
         if overflows >= self.options.max_overflows if scale_is_fixed else scale <= 1:
-            return Trouble(f"the gradient keeps overflowing, at a loss scale of {scale:g}", step - 1, batches)
+            return Divergence(f"the gradient keeps overflowing, at a loss scale of {scale:g}", step - 1, batches)
         return None
 
-    def judge_held_out(self, step: int, figures: Mapping[str, float], best_score: float, count: int) -> Trouble | None:
+    def judge_held_out(
+        self, step: int, figures: Mapping[str, float], best_score: float, count: int
+    ) -> Divergence | None:
         """A held-out loss that rises is overfitting, which a rollback would not cure."""
         return None
 
-    def judge_end(self, held_out: float | None, best: float | None, batches: int) -> Trouble | None:
+    def judge_end(self, held_out: float | None, best: float | None, batches: int) -> Divergence | None:
         """A run that ends on high losses cannot wait for more of them, so a loss on fixed rows has the last word."""
         if not self.recent.high_losses:
             return None
@@ -173,20 +177,20 @@ class Guard:
         else:
             damaged = held_out > best + max(self.options.spike_threshold * best, self.spike_margin)
         skipped = range(self.recent.first_high_batch - 1, batches)
-        return Trouble("the loss spiked at the end", self.recent.first_high_step - 2, skipped) if damaged else None
+        return Divergence("the loss spiked at the end", self.recent.first_high_step - 2, skipped) if damaged else None
 
     def trusted_step(self, step: int) -> int:
         """The newest step whose weights have been seen to give a normal loss."""
         return self.recent.first_high_step - 2 if self.recent.high_losses else step - 1
 
-    def plan_rollback(self, trouble: Trouble, step: int, saved: Sequence[int], dtype: str, fixed: bool) -> int:
-        """Note what is tried against this trouble, and return the step of the checkpoint to go back to."""
+    def plan_rollback(self, divergence: Divergence, step: int, saved: Sequence[int], dtype: str, fixed: bool) -> int:
+        """Note what is tried against this divergence, and return the step of the checkpoint to go back to."""
         retries = self.retries
         returned = retries.attempts > 0 and step <= retries.trouble_step + RECOVERY_STEPS
         retries.attempts = retries.attempts + 1 if returned else 1
         if retries.attempts > self.options.max_retries or not saved:
-            raise give_up(trouble.cause, step, f"{counted(retries.attempts - 1, 'rollback')} did not cure it", dtype)
-        newest = min(trouble.trusted_step, retries.restored_step - 1) if returned else trouble.trusted_step
+            raise give_up(divergence.cause, step, f"{counted(retries.attempts - 1, 'rollback')} did not cure it", dtype)
+        newest = min(divergence.trusted_step, retries.restored_step - 1) if returned else divergence.trusted_step
         if returned:
             earliest = _earliest(retries.restored_step) if retries.earliest_step is None else retries.earliest_step
             saved = [each for each in saved if each >= earliest] or [max(saved)]
@@ -195,7 +199,7 @@ class Guard:
         retries.serial += 1
         retries.trouble_step = max(step, retries.trouble_step) if returned else step
         retries.rate_factor *= self.options.rollback_lr_factor
-        retries.skipped_batches = sorted({*retries.skipped_batches, *trouble.batches})
+        retries.skipped_batches = sorted({*retries.skipped_batches, *divergence.batches})
         if returned and dtype == "float16":
             retries.fallback = "float32" if fixed else "fixed scale"
         return retries.restored_step
@@ -203,10 +207,8 @@ class Guard:
     def state(self) -> dict[str, Any]:
         """The checkpoint format calls a batch a `window`, and the retries `remedies`."""
         recent, retries = asdict(self.recent), asdict(self.retries)
-        recent["first_high_window"], retries["skipped_windows"] = (
-            recent.pop("first_high_batch"),
-            retries.pop("skipped_batches"),
-        )
+        recent["first_high_window"] = recent.pop("first_high_batch")
+        retries["skipped_windows"] = retries.pop("skipped_batches")
         return {"recent": recent, "remedies": retries}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -247,14 +249,18 @@ def give_up(cause: str, step: int, why: str, dtype: str) -> DivergedError:
 class RewardGuard(Guard):
     """In reinforcement learning the loss hovers near zero whatever happens, so the held-out reward is judged."""
 
-    def judge(self, step: int, batch_index: int, loss: float, count: int) -> Trouble | None:
+    def judge(self, step: int, batch_index: int, loss: float, count: int) -> Divergence | None:
         return None if math.isfinite(loss) else super().judge(step, batch_index, loss, count)
 
-    def judge_held_out(self, step: int, figures: Mapping[str, float], best_score: float, count: int) -> Trouble | None:
+    def judge_held_out(
+        self, step: int, figures: Mapping[str, float], best_score: float, count: int
+    ) -> Divergence | None:
         """`count` prompts were answered. With few of them, a large fall can be chance."""
         reward, best = figures["val_reward"], -best_score
         noise = max(figures["val_spread"], LEAST_SPREAD) / math.sqrt(count)
         if best - reward <= max(self.options.spike_threshold * abs(best), REWARD_NOISE_MULTIPLE * noise):
             self.recent.probed_step = step
             return None
-        return Trouble(f"the held-out reward fell from {best:.3f} to {reward:.3f}", self.recent.probed_step, range(0))
+        return Divergence(
+            f"the held-out reward fell from {best:.3f} to {reward:.3f}", self.recent.probed_step, range(0)
+        )
