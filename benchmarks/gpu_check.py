@@ -25,7 +25,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import ours, throughput, turns
 from benchmarks.baseline import Baseline, Recipe
 from benchmarks.corpus import DEVICE, Corpus, CorpusOptions, hardware, print_table, wait_for_device
-from benchmarks.gpu_measurements import Measurements
 from mindling.model.config import PRESETS
 from mindling.train.options import PretrainOptions
 from mindling.train.report.curves import read_metrics

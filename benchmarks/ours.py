@@ -23,7 +23,7 @@ from mindling.train.data.rows.reader import Reader
 from mindling.train.hardware import cpu
 from mindling.train.hardware.processes import build_accelerator, joined
 from mindling.train.objectives import NextToken
-from mindling.train.objectives.balancing import Balanced
+from mindling.train.objectives.routing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import PretrainOptions
 from mindling.train.report.curves import read_metrics

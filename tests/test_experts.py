@@ -20,7 +20,7 @@ from mindling.train.data.batching.batches import Batch
 from mindling.train.data.rows.examples import Tokens
 from mindling.train.hardware.graphs import FixedBatches, Shapes
 from mindling.train.objectives import NextToken, Preference
-from mindling.train.objectives.balancing import Balanced
+from mindling.train.objectives.routing import Balanced
 
 IDS = torch.arange(3, 380, 7)[None]
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
@@ -176,7 +176,7 @@ def test_tuning_trains_the_experts(base, command, tmp_path, stage, rank):
 
 
 def test_only_a_collapsed_router_is_warned_of(base, command, tmp_path, monkeypatch):
-    monkeypatch.setattr("mindling.train.objectives.balancing.COLLAPSE_STEPS", 4)
+    monkeypatch.setattr("mindling.train.objectives.routing.COLLAPSE_STEPS", 4)
     loaded, frozen = load_model(base), {"learning_rate": 1e-9, "max_steps": 8}
     loaded.model.layers[0].mlp.gate.weight.data.zero_()  # All tokens then make the same choice.
     save_model(tmp_path / "collapsed", loaded.model, loaded.tokenizer)

@@ -50,8 +50,7 @@ def main(args: Sequence[str]) -> None:
     import torch
 
     from mindling.exchange.destination import check_weights_fit, claim_file, claim_folder, refuse_own_input
-    from mindling.exchange.gguf_file import write_gguf
-    from mindling.exchange.prompting import claim_modelfile
+    from mindling.exchange.gguf_file import claim_modelfile, write_gguf
     from mindling.files import written_into
     from mindling.model.folder import load_model, save_model
 

@@ -66,7 +66,6 @@ def main(args: Sequence[str]) -> None:
     origins = tuple(map(origin_of, options.allow_origin))
     given_key = (options.api_key or os.environ.get("MINDLING_API_KEY", "")).strip()
     with _listening(options.host, options.port) as listener:
-        from mindling.serve.api import describe
         from mindling.serve.app import build_app
         from mindling.serve.engine import Engine
 
@@ -77,7 +76,7 @@ def main(args: Sequence[str]) -> None:
         context = min(options.max_context or USUAL_CONTEXT, trained)
         with Engine(loaded, context, options.max_batch, options.max_queue, options.cuda_graphs) as engine:
             access = Access(given_key or made_key, options.host, origins)
-            app = build_app(engine, describe(options.model, loaded, engine, options), options, access)
+            app = build_app(options.model, loaded, engine, options, access)
             if loaded.can_chat and not engine.can_chat:
                 warn("This model's chat template is not ChatML, so it is served as one that continues text.")
             _announce(listener, made_key)

@@ -1,4 +1,7 @@
-"""Exporting a GGUF file, which llama.cpp and the tools built on it open."""
+"""Exporting a GGUF file for llama.cpp, and the Modelfile for Ollama.
+
+Beside the weights, they hold the tokenizer and the way to prompt, so that the model sees what it saw in training.
+"""
 
 import json
 import re
@@ -13,14 +16,14 @@ from torch import Tensor
 
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.exchange.prompting import gguf_chat_template, modelfile_text, needs_start_token
 from mindling.files import written_aside
 from mindling.model.config import ModelConfig
 from mindling.model.folder import LoadedModel
 from mindling.model.gpt import GPT
 from mindling.model.rotary import slowdown, usual_attention_factor
 from mindling.model.sampling import Sampling
-from mindling.tokenizer.bpe import END, SPLIT_PATTERN, Tokenizer
+from mindling.tokenizer.bpe import END, SPLIT_PATTERN, START, Tokenizer
+from mindling.tokenizer.templates import our_template
 
 Storage = gguf.GGMLQuantizationType
 DTYPES = {
@@ -47,7 +50,7 @@ def write_gguf(loaded: LoadedModel, target: Path, modelfile: Path, dtype: str) -
     storage, file_type = DTYPES[dtype]
 
     with written_aside(modelfile) as text_file, written_aside(target) as file:
-        text_file.write_text(modelfile_text(loaded, target.name), encoding="utf-8", newline="\n")
+        text_file.write_text(_modelfile_text(loaded, target.name), encoding="utf-8", newline="\n")
         with closing(gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[_architecture(config)])) as writer:
             writer.add_name(target.stem)
             writer.add_file_type(file_type)
@@ -55,8 +58,8 @@ def write_gguf(loaded: LoadedModel, target: Path, modelfile: Path, dtype: str) -
             _add_shape(writer, config)
             _add_rope_scaling(writer, config)
             _add_vocabulary(writer, loaded.tokenizer, config.vocab_size)
-            writer.add_add_bos_token(needs_start_token(loaded))
-            if template := gguf_chat_template(loaded):
+            writer.add_add_bos_token(_needs_start_token(loaded))
+            if template := _gguf_chat_template(loaded):
                 writer.add_chat_template(template)
             _add_sampling(writer, Sampling())
             _add_weights(writer, loaded.model, storage)
@@ -226,3 +229,79 @@ def _refusal(reason: str) -> MindlingError:
         f"This tokenizer cannot go into a GGUF file: {reason}. The model would be given other ids than it was trained "
         "on. Use --format hf, or pretrain with a tokenizer from `mindling tokenizer`."
     )
+
+
+def _gguf_chat_template(loaded: LoadedModel) -> str | None:
+    """None for a base model, since Ollama would wrap every prompt in it."""
+    if chat := loaded.chat_format:
+        return our_template(chat.default_system, chat.switch, for_gguf=True)
+    return loaded.tokenizer.chat_template if loaded.can_chat else None
+
+
+def _needs_start_token(loaded: LoadedModel) -> bool:
+    """Whether every prompt begins with the start token. llama.cpp does not double one that a template has written."""
+    if loaded.chat_format is not None:
+        return loaded.tokenizer.start_token == START
+    return loaded.tokenizer.has_start_token
+
+
+def claim_modelfile(gguf_file: Path, *, overwrite: bool) -> Path:
+    """`Modelfile` beside the GGUF file, or `NAME.gguf.Modelfile` where another model already has that name."""
+    if '"' in gguf_file.name or not gguf_file.name.isprintable() or gguf_file.name == "Modelfile":
+        raise MindlingError(f"A Modelfile cannot point to {gguf_file.name!r}. Use a plain name, such as model.gguf.")
+    own_name = gguf_file.with_name(f"{gguf_file.name}.Modelfile")
+    for path in (gguf_file.with_name("Modelfile"), own_name):
+        if not path.exists():
+            return path
+        if overwrite and path.is_file() and _from_line(gguf_file.name).encode() in path.read_bytes():
+            return path
+    raise MindlingError(f"{own_name} already exists. Delete it, or choose another --out.")
+
+
+def _modelfile_text(loaded: LoadedModel, gguf_name: str) -> str:
+    sampling = Sampling()
+    lines = [
+        _from_line(gguf_name),
+        *_prompt_lines(loaded),
+        f"PARAMETER num_ctx {min(loaded.model.config.max_position_embeddings, 8192)}",
+        f"PARAMETER temperature {sampling.temperature}",
+        f"PARAMETER top_k {sampling.top_k}",
+        f"PARAMETER top_p {sampling.top_p}",
+        f"PARAMETER repeat_penalty {sampling.repetition_penalty}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _from_line(gguf_name: str) -> str:
+    return f'FROM "./{gguf_name}"'
+
+
+def _prompt_lines(loaded: LoadedModel) -> list[str]:
+    """Newer versions of Ollama pass over TEMPLATE for the GGUF file's chat template, which writes the same prompt."""
+    if not loaded.can_chat:
+        return ['TEMPLATE """{{ .Prompt }}"""']
+    chat = loaded.chat_format
+    if chat is None:
+        return ["# No TEMPLATE: Ollama chooses one from the chat template in the GGUF file."]
+    system = chat.default_system
+    # A Modelfile has no way to escape a quote, but a string in its template has.
+    in_template = system is not None and ('"' in system or not system.isprintable())
+    # Ollama adds the start token even where the template has one, so the first turn leaves it out.
+    first = "" if _needs_start_token(loaded) else START
+    later = "or $index (not $.System)" if in_template else "$index"
+    opening = first or "{{ if " + later + " }}" + START + "{{ end }}"
+    content = "{{ .Content }}"
+    if chat.switch and chat.switch.in_history:
+        # A reply that begins with a thought of its own gets no empty one.
+        is_plain = 'and (eq .Role "assistant") (ne (printf "%.7s" .Content) "<think>")'
+        content = "{{ if " + is_plain + " }}" + chat.switch.off + "{{ end }}" + content
+    turns = "{{ range $index, $turn := .Messages }}" + opening + "{{ .Role }}\n" + content + END + "\n{{ end }}"
+    if in_template:
+        turns = "{{ if not .System }}" + f"{first}system\n{_go_string(system or '')}{END}\n" + "{{ end }}" + turns
+    lines = [f'TEMPLATE """{turns}{START}assistant\n{chat.opening()}"""', f'PARAMETER stop "{END}"']
+    return lines if system is None or in_template else [*lines, f'SYSTEM """{system}"""']
+
+
+def _go_string(text: str) -> str:
+    escaped = "".join(char if char.isprintable() and char not in '"\\' else f"\\U{ord(char):08x}" for char in text)
+    return '{{ "' + escaped + '" }}'

@@ -30,8 +30,8 @@ from mindling.train.data.rows.formats import read_as
 from mindling.train.data.rows.preferences import Pair
 from mindling.train.data.rows.prompts import before_last_reply
 from mindling.train.data.rows.reader import PART_BYTES, Reader
+from mindling.train.objectives.base import sum_by_row
 from mindling.train.objectives.next_token import token_losses
-from mindling.train.objectives.preference import sum_by_row
 from mindling.train.options.data import DataOptions
 
 ANSWERS_KEPT = 3

@@ -14,7 +14,6 @@ from mindling.model.gpt import GPT
 from mindling.model.lora import adapter_off, lora_layers
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import IGNORED
-from mindling.train.objectives.routing import by_position
 
 
 class Diagnosis(NamedTuple):
@@ -60,7 +59,7 @@ class Objective(nn.Module):
 
     def count_by_row(self, batch: Batch) -> Tensor:
         """Each row's part of `count`: (rows,)."""
-        return by_position((batch.targets != IGNORED).float(), batch).sum(dim=1)
+        return sum_by_row((batch.targets != IGNORED).float(), batch)
 
     def logged(self, means: Mapping[str, float]) -> dict[str, Any]:
         """What goes into a row of metrics.jsonl."""
@@ -115,6 +114,16 @@ class Totals:
         declared = {figure.name for figure in objective.declared}
         means = {name: value for name, value in self.means.items() if name in declared}
         return means | objective.derived_figures(self.sums, self.count, self.text_bytes)
+
+
+def by_position(values: Tensor, batch: Batch) -> Tensor:
+    """From one value for each target to (rows, positions), with zeros where there is none."""
+    return values.new_zeros(batch.ids.numel()).index_put((batch.positions,), values).view(batch.ids.shape)
+
+
+def sum_by_row(values: Tensor, batch: Batch) -> Tensor:
+    """From one value for each target to one sum for each row."""
+    return by_position(values, batch).sum(dim=1)
 
 
 def frozen_copy(model: GPT) -> tuple[GPT, ...]:

@@ -10,9 +10,8 @@ from mindling.figures import Figure
 from mindling.model.gpt import GPT
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import IGNORED
-from mindling.train.objectives.base import Objective, frozen_copy, reference_of
+from mindling.train.objectives.base import Objective, frozen_copy, reference_of, sum_by_row
 from mindling.train.objectives.next_token import token_losses
-from mindling.train.objectives.routing import by_position
 
 
 class Preference(Objective):
@@ -50,8 +49,3 @@ class Preference(Objective):
         # Rows that only fill the micro-batch up have no targets. Their margin is 0, but their loss would be ln 2.
         is_real = sum_by_row((batch.targets != IGNORED).float(), batch)[::2] > 0
         return torch.stack([-(F.logsigmoid(margins) * is_real).sum(), margins.sum(), (margins > 0).sum()])
-
-
-def sum_by_row(values: Tensor, batch: Batch) -> Tensor:
-    """From one value for each target to one sum for each row."""
-    return by_position(values, batch).sum(dim=1)

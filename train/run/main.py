@@ -29,7 +29,7 @@ from mindling.train.hardware.precision import Precision, choose_dtype
 from mindling.train.hardware.processes import build_accelerator, joined, on_first_process, refuse_unsupported
 from mindling.train.hardware.runner import explained_out_of_memory
 from mindling.train.loop import TrainingLoop
-from mindling.train.objectives.balancing import Balanced
+from mindling.train.objectives.routing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import TrainOptions
 from mindling.train.options.resolve import (
