@@ -2,7 +2,7 @@
 
 With one row, torch gives the product to a single core on AMD's processors. With a few dozen, it spends much of its time
 copying the weights into the order that its kernel reads, which can be done once instead. That makes 32 rows about 1.8
-times as fast. torch has only private operations for it: its public `to_mkldnn` gives less than half of the gain.
+times as fast. torch has only private operations for it: its public `to_mkldnn` gives about half of the gain.
 """
 
 import copy

@@ -10,9 +10,8 @@ from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import HfApi, ModelInfo, get_token
+from huggingface_hub import HfApi, ModelInfo, get_token, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import validate_repo_id
 
 from mindling.console import say, shell_command, warn
 from mindling.errors import MindlingError
@@ -46,7 +45,7 @@ def check_repo_id(repo_id: str) -> None:
         modelscope_id(repo_id)
         return
     try:
-        validate_repo_id(repo_id)
+        hf_hub_url(repo_id, "config.json")  # It sends nothing, but checks the id by the Hub's rules.
     except HFValidationError as error:
         raise MindlingError(f"{repo_id!r} is not a Hub id of the form USER/NAME. {error}") from error
     if "/" not in repo_id:

@@ -46,10 +46,9 @@ class Recovery:
             divergence = self._with_evidence(divergence, self.probe())
             if divergence is None:
                 guard.acquit()
-        divergence = divergence or guard.judge_gradient(
-            step, batch.index, result.applied, scale, precision.scale_is_fixed
-        )
         if divergence:
+            return divergence
+        if divergence := guard.judge_gradient(step, batch.index, result.applied, scale, precision.scale_is_fixed):
             return divergence
         if not result.applied:
             self.metrics.event(step, "overflow", f"skipped the update; the loss scale is now {scale:g}")
@@ -59,9 +58,8 @@ class Recovery:
     def probe_if_due(self, step: int, batch_index: int = 0) -> Divergence | None:
         """Damage that raised no suspicion is found here, if it is large."""
         if self.probe and self.guard.probe_is_due(step) and self.guard.judge_probe(step, probe_loss := self.probe()):
-            return self._with_evidence(
-                Divergence("the loss spiked", step - 1, range(batch_index, batch_index + 1)), probe_loss
-            )
+            spike = Divergence("the loss spiked", step - 1, range(batch_index, batch_index + 1))
+            return self._with_evidence(spike, probe_loss)
         return None
 
     def judge_held_out(self, is_finite: bool, count: int) -> Divergence | None:

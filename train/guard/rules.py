@@ -162,9 +162,7 @@ class Guard:
             return Divergence(f"the gradient keeps overflowing, at a loss scale of {scale:g}", step - 1, batches)
         return None
 
-    def judge_held_out(
-        self, step: int, figures: Mapping[str, float], best_score: float, count: int
-    ) -> Divergence | None:
+    def judge_held_out(self, step: int, means: Mapping[str, float], best_score: float, count: int) -> Divergence | None:
         """A held-out loss that rises is overfitting, which a rollback would not cure."""
         return None
 
@@ -252,15 +250,12 @@ class RewardGuard(Guard):
     def judge(self, step: int, batch_index: int, loss: float, count: int) -> Divergence | None:
         return None if math.isfinite(loss) else super().judge(step, batch_index, loss, count)
 
-    def judge_held_out(
-        self, step: int, figures: Mapping[str, float], best_score: float, count: int
-    ) -> Divergence | None:
+    def judge_held_out(self, step: int, means: Mapping[str, float], best_score: float, count: int) -> Divergence | None:
         """`count` prompts were answered. With few of them, a large fall can be chance."""
-        reward, best = figures["val_reward"], -best_score
-        noise = max(figures["val_spread"], LEAST_SPREAD) / math.sqrt(count)
+        reward, best = means["val_reward"], -best_score
+        noise = max(means["val_spread"], LEAST_SPREAD) / math.sqrt(count)
         if best - reward <= max(self.options.spike_threshold * abs(best), REWARD_NOISE_MULTIPLE * noise):
             self.recent.probed_step = step
             return None
-        return Divergence(
-            f"the held-out reward fell from {best:.3f} to {reward:.3f}", self.recent.probed_step, range(0)
-        )
+        cause = f"the held-out reward fell from {best:.3f} to {reward:.3f}"
+        return Divergence(cause, self.recent.probed_step, range(0))
