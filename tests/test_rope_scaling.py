@@ -36,7 +36,7 @@ def test_generating_evaluating_and_exporting(short, tmp_path, tokenizer, text_fi
     for logits in (exported(IDS).logits, load_model(tmp_path / "long").model(IDS)):
         torch.testing.assert_close(logits, theirs(IDS).logits, atol=1e-3, rtol=0)
     assert exported.config.max_position_embeddings == 256
-    ids = torch.tensor([[1, *tokenizer.encode(prompt := "the cat sees " * 30)]])
+    ids = torch.tensor([[1, *tokenizer.encode(prompt := " ".join(["the cat sees"] * 30))]])
     expected = tokenizer.decode(theirs.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :].tolist())
     words = ["generate", "--model", short, "--prompt", prompt, "--temperature", 0, "--max_new_tokens", 8]
     assert mindling(*words, *flag).out[:-1] == expected.rstrip("\ufffd") != mindling(*words).out[:-1]
