@@ -13,13 +13,14 @@ from support import corpus, mindling, tiny_model, write_jsonl
 from mindling.model import gpt
 from mindling.model.config import PRESETS
 from mindling.train.augment import split_tokens
+from mindling.train.data.rows.documents import Documents
 from mindling.train.options import STAGE_OPTIONS
 from mindling.train.options.facts import DataFacts, MachineFacts
 from mindling.train.options.fitting import fit_to_data
 from mindling.train.options.settings import parse_options, saved_settings
 
 LAPTOP, CARD = 2e11, 6e13
-LEVERS = {"dropout": 0.2, "token_splitting": 0.3}
+LEVERS = {"dropout": 0.2, "token_splitting": 0.3, "fresh_windows": True, "embedding_decay": 0.1}
 OPEN = dict.fromkeys(["no_fit_to_data", "max_seq_len", "batch_size", "accumulation_steps"])
 
 
@@ -68,7 +69,7 @@ def test_more_passes_get_more_regularisation_and_one_pass_none():
 
 def test_only_a_run_with_no_limit_gets_a_deadline_and_a_long_limit_is_not_used_up():
     assert fitted().seconds_at_most < 15 * 60
-    assert "More time would buy more passes and a wider model" in fitted().notes[-1]
+    assert "More time would buy more passes and a wider model" in fitted(size=5e6).notes[-1]
     assert fitted("--epochs", 100).seconds_at_most is fitted("--max_minutes", 60).seconds_at_most is None
     assert fitted("--max_minutes", 600, size=1e5).options.epochs == 30
     assert fitted("--max_minutes", 1, size=1e7).options.epochs is None
@@ -146,6 +147,18 @@ def test_split_tokens_spell_the_same_text(tokenizer):
     some, every = (split_tokens(ids, tokenizer.halves, chance, random) for chance in (0.2, 1))
     assert tokenizer.decode(some.tolist()) == tokenizer.decode(every.tolist()) == text
     assert len(ids) < len(some) < len(every) == len(text.encode())
+
+
+def test_fresh_windows_cut_elsewhere_and_still_predict_every_token_once(tokenizer):
+    text, cuts = " ".join(corpus(30)), set()
+    for seed in range(3):
+        windows = [
+            row.ids for (row,) in Documents().encode([[text]], tokenizer, 32, np.random.default_rng(seed)).examples
+        ]
+        assert np.concatenate([ids[1:] for ids in windows]).tolist() == [*tokenizer.encode(text), tokenizer.end_id]
+        assert max(map(len, windows)) == 32
+        cuts.add(len(windows[0]))
+    assert len(cuts) == 3
 
 
 @pytest.mark.parametrize("experts", [0, 2])

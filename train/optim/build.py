@@ -16,14 +16,24 @@ from mindling.train.options.resolve import USUAL_BETA2
 def build_optimizer(model: GPT, options: OptimizerOptions, dtype: str = "float32") -> Optimizer:
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     in_blocks = {name for name, weight in trained.items() if name.startswith("layers.") and weight.ndim == 2}
-    # Decay would pull embeddings and norms toward zero, where they mean nothing.
+    # Decay would pull the norms' weights toward zero, where they mean nothing.
+    decayed = {name for name in trained.keys() - in_blocks if options.embedding_decay and trained[name].ndim == 2}
+    outer_rate = options.peak_rate * options.embedding_lr_factor
     groups: list[dict[str, Any]] = [
-        {"params": [w for name, w in trained.items() if name in in_blocks], "weight_decay": options.weight_decay},
-        {"params": [w for name, w in trained.items() if name not in in_blocks], "weight_decay": 0.0},
+        {
+            "params": [weight for name, weight in trained.items() if name in names],
+            "lr": rate,
+            "peak_lr": rate,
+            "weight_decay": decay,
+            "block_matrices": names is in_blocks,
+        }
+        for names, rate, decay in (
+            (in_blocks, options.peak_rate, options.weight_decay),
+            (trained.keys() - in_blocks - decayed, outer_rate, 0.0),
+            (decayed, outer_rate, options.embedding_decay),
+        )
+        if names
     ]
-    groups[0] |= {"peak_lr": options.peak_rate, "block_matrices": True}
-    groups[1] |= {"peak_lr": options.peak_rate * options.embedding_lr_factor, "block_matrices": False}
-    groups = [group | {"lr": group["peak_lr"]} for group in groups if group["params"]]
     optimizer = _optimizer(groups, options, dtype)
     if model.device.type == "mps":
         # Apple's fused kernels take no word of an overflow, so there the loss scaler skips the step itself.

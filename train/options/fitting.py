@@ -56,7 +56,7 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
     # 1. The widest model that the data can fill and the time can train. A vocabulary and a context go with each.
     trials = [_trial(options, data, each, machine, seconds) for each in _shapes(options, shape)]
     chosen = next((trial for trial in reversed(trials) if trial.is_filled and trial.is_trained), trials[0])
-    if is_enough and chosen is trials[-1]:
+    if is_enough and (not trials[1:] or trials[-1].tokens_in_time >= TOKENS_A_WEIGHT * trials[-1].shape.block_weights):
         return Fitted(options.filled(fit_to_data=False), [])
     values: dict[str, Any] = {name: getattr(chosen.shape, name) for name in SHAPE_FLAGS}
     values |= {"max_seq_len": chosen.shape.max_position_embeddings}
@@ -72,6 +72,7 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
     doublings = math.log2(min(max(epochs, 1), 2 * MOST_EPOCHS))
     can_recite = min(1.0, chosen.shape.block_weights / chosen.data_tokens) ** 0.5
     values["token_splitting"] = round(0.05 * max(0, doublings - 1) * can_recite, 2)
+    values["fresh_windows"] = doublings > 1
     values["dropout"] = round(0.04 * max(0, doublings - 2.5) * can_recite, 2)
 
     # 4. The fast recipe, whose Muon learns most from each token. But a rate that is given alone is AdamW's.

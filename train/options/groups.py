@@ -137,7 +137,9 @@ class OptimizerOptions(Bounded):
     embedding_lr_factor: Positive = 1.0
     """The rate of embeddings and norms, as a multiple of learning_rate."""
     weight_decay: NonNegative = 0.1
-    """For the blocks' matrices. Embeddings and norms have none."""
+    """For the blocks' matrices. Norms have none."""
+    embedding_decay: NonNegative = 0.0
+    """The weight decay of the embedding."""
     dropout: ShareBelowOne = 0.0
     """In training, set this share of each block's outputs to zero at random. The saved model has no dropout."""
     beta1: ShareBelowOne = 0.9

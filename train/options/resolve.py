@@ -85,6 +85,8 @@ def resolve(
         options = options.filled(**_fitted_settings(options, updates, shape.hidden_size))
         if options.fit_to_data and "weight_decay" in options.fit:
             options = options.filled(weight_decay=_decay_against_reciting(options.peak_rate, data.tokens / positions))
+            if options.is_open("embedding_decay"):  # Less, since a rare token is seldom there to be learned again.
+                options = options.filled(embedding_decay=round(options.weight_decay / 4, 3))
     options = options.filled(fit=(), fit_to_data=False)  # So that this run's config.toml repeats it.
 
     # 5. beta2. AdamW averages over about 1 / (1 - beta2) updates. Smaller ones are noisier, so it needs more of them.

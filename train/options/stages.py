@@ -101,6 +101,8 @@ class PretrainOptions(TrainOptions):
     """How many of them each token goes to. By default 1."""
     zero_init: bool = False
     """Start each block's output projections at zero."""
+    fresh_windows: bool = False
+    """Cut long texts at other places in each epoch."""
     token_splitting: ShareBelowOne = 0.0
     """The chance that a token is trained as the two that it was merged from, in all but the end of the run."""
 

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from numpy.typing import NDArray
 
 from mindling.errors import MindlingError
-from mindling.model.choosing import DAMAGED
+from mindling.model.generator import DamagedWeightsError
 from mindling.model.gpt import GPT
 from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.batching.batches import Batch
@@ -22,12 +22,12 @@ from mindling.train.data.batching.prompt_order import PromptOrder
 from mindling.train.data.batching.rollouts import Rollout, RolloutBatch
 from mindling.train.data.batching.source import DataPosition, GlobalBatch, SourceError, gather_or_stop
 from mindling.train.data.rows.tasks import Task, Tasks
+from mindling.train.objectives.base import Totals
 from mindling.train.objectives.policy import log_probs_of
-from mindling.train.objectives.totals import Totals
 from mindling.train.options import GRPOOptions
 from mindling.train.rollout.episodes import Episode, Player
 from mindling.train.rollout.rewards import Rewards
-from mindling.train.rollout.tools import Tools
+from mindling.train.rollout.user_code import Tools
 
 Item = TypeVar("Item")
 MOST_HELD_OUT = 256
@@ -125,9 +125,7 @@ class RolloutSource:
             try:
                 self.player.play(episodes)
                 scores = self.rewards.score(episodes, self.position.batch_index)
-            except MindlingError as error:
-                if str(error) != DAMAGED:
-                    raise
+            except DamagedWeightsError:
                 # NaN reaches the guard, which goes back to sound weights.
                 scores = np.full((len(episodes), len(names)), np.nan)
                 for episode in episodes:

@@ -178,7 +178,13 @@ class RunData:
     def stream(self, tokenizer: Tokenizer, options: TrainOptions, lanes: int, processes: PartialState) -> Stream:
         pin_memory = processes.device.type == "cuda"
         maker = BatchMaker(
-            self.reader, tokenizer, options.batch_size, options.max_seq_len, self.held_out_hashes, pin_memory
+            self.reader,
+            tokenizer,
+            options.batch_size,
+            options.max_seq_len,
+            self.held_out_hashes,
+            pin_memory,
+            getattr(options, "fresh_windows", False),
         )
         on_cpu, threads = processes.device.type == "cpu", options.num_workers or 1
         small = self.reader.blocks.total_bytes < SMALLEST_DATA_FOR_WORKERS

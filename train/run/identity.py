@@ -36,7 +36,7 @@ CODE, ASKED_BATCH_SIZE = "code digests", "batch size asked for"
 MAY_CHANGE = (INPUTS["val_path"], CODE, ASKED_BATCH_SIZE, ORDER, READER_VERSION)
 FILES_RECORDED = 10
 # What a run had, if it began before these flags existed.
-UNSET: dict[str, Any] = {"--columns": [], "--data_weights": [], "--rope_scaling_factor": None}
+UNSET: dict[str, Any] = {"--columns": [], "--data_weights": [], "--rope_scaling_factor": None, "--fresh_windows": False}
 UNSET |= {f"--{name}": None for name in EXPERT_FLAGS}
 
 

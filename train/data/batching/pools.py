@@ -11,6 +11,7 @@ import numpy as np
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.padding import PaddedExamples, group_examples
 from mindling.train.data.files.blocks import BlockIds, seeded
+from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import Example
 from mindling.train.data.rows.reader import Reader, Rows
 
@@ -43,6 +44,7 @@ class BatchMaker:
     max_seq_len: int
     held_out: Collection[int] = ()
     pin_memory: bool = False
+    fresh_windows: bool = False
 
     @property
     def pool_bytes(self) -> int:
@@ -60,7 +62,7 @@ class BatchMaker:
         stream = (
             self.reader.stream(ids, pool.rows)
             .filter(self._are_trained, batched=True, input_columns="record")
-            .map(partial(self._encode, pool), batched=True, batch_size=None, remove_columns="record")
+            .map(partial(self._encode, pool, seed), batched=True, batch_size=None, remove_columns="record")
         )
         items = list(stream)
         groups = group_examples([item["example"] for item in items], self.batch_size, self.max_seq_len)
@@ -81,12 +83,14 @@ class BatchMaker:
     def _are_trained(self, records: list[Any]) -> list[bool]:
         return [not self.reader.is_held_out(record, self.held_out) for record in records]
 
-    def _encode(self, pool: Pool, items: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def _encode(self, pool: Pool, seed: tuple[int, ...], items: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """A whole pool's records become examples here, one entry of --data_path after another."""
-        examples, entries = list[Example](), list[int]()
+        examples, entries, encode = list[Example](), list[int](), self.reader.format.encode
+        if self.fresh_windows and isinstance(self.reader.format, Documents):
+            encode = partial(self.reader.format.encode, random=seeded(*seed, 1))
         for entry in sorted(set(items["entry"])):
             records = [record for record, its in zip(items["record"], items["entry"], strict=True) if its == entry]
-            encoded = self.reader.format.encode(records, self.tokenizer, self.max_seq_len)
+            encoded = encode(records, self.tokenizer, self.max_seq_len)
             pool.too_long.update(split=encoded.split, truncated=encoded.truncated, dropped=encoded.dropped)
             examples += encoded.examples
             entries += [entry] * len(encoded.examples)

@@ -106,7 +106,14 @@ class Documents(ByColumns[list[str]]):
     def texts(self, record: list[str]) -> list[str]:
         return record
 
-    def encode(self, records: Sequence[list[str]], tokenizer: Tokenizer, max_seq_len: int) -> Encoded:
+    def encode(
+        self,
+        records: Sequence[list[str]],
+        tokenizer: Tokenizer,
+        max_seq_len: int,
+        random: np.random.Generator | None = None,
+    ) -> Encoded:
+        """With `random`, a long text's first window is shorter by chance, so that the cuts fall elsewhere each time."""
         snippet_ids = iter(tokenizer.encode_batch([snippet for record in records for snippet in record]))
         start, end = tokenizer.start_id, tokenizer.end_id
         trained = np.arange(max_seq_len) > 0
@@ -121,10 +128,11 @@ class Documents(ByColumns[list[str]]):
                 joined = joined if record.ends else joined[:-1]
             ids = np.array(joined, dtype=np.int32)
             encoded.split += len(ids) > max_seq_len
-            # A piece begins with the last id of the piece before, so that every id is predicted exactly once.
-            for first in range(0, len(ids) - 1, max_seq_len - 1):
-                piece = ids[first : first + max_seq_len]
-                encoded.examples.append((Tokens(piece, trained[: len(piece)]),))
+            shift = int(random.integers(max_seq_len - 1)) if random and len(ids) > max_seq_len else 0
+            # A window begins with the last id of the one before, so that every id is predicted exactly once.
+            for first in range(-shift, len(ids) - 1, max_seq_len - 1):
+                window = ids[max(first, 0) : first + max_seq_len]
+                encoded.examples.append((Tokens(window, trained[: len(window)]),))
         return encoded
 
     def _take_text(self, fields: Fields) -> str:
