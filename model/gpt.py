@@ -252,4 +252,5 @@ def _attend_causally(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     # The formula itself. Heads that share keys pose as more positions.
     scores = (queries * size**-0.5).reshape(rows, keys.shape[1], -1, size) @ keys.mT
     weights = scores.view(rows, heads, new, total).masked_fill(~visible, -torch.inf).softmax(dim=-1)
-    return (weights.view(scores.shape) @ values).view(queries.shape)
+    mixed: Tensor = weights.view(scores.shape) @ values
+    return mixed.view(queries.shape)

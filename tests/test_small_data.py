@@ -153,7 +153,7 @@ def test_fresh_windows_cut_elsewhere_and_still_predict_every_token_once(tokenize
     text, cuts = " ".join(corpus(30)), set()
     for seed in range(3):
         windows = [
-            row.ids for (row,) in Documents().encode([[text]], tokenizer, 32, np.random.default_rng(seed)).examples
+            row.ids for (row,) in Documents().encode([[text]], tokenizer, 32, np.random.RandomState(seed)).examples
         ]
         assert np.concatenate([ids[1:] for ids in windows]).tolist() == [*tokenizer.encode(text), tokenizer.end_id]
         assert max(map(len, windows)) == 32

@@ -20,6 +20,8 @@ class DataFacts:
     """Unknown until there is a tokenizer."""
     has_split: bool = False
     """Whether the data comes with a validation split."""
+    wide_characters: int = 0
+    """How many different characters of several bytes, such as Chinese ones, come up more than once."""
 
 
 @dataclass(frozen=True)

@@ -139,8 +139,10 @@ def _trial(
     options: PretrainOptions, data: DataFacts, shape: ModelConfig, machine: MachineFacts, seconds: float
 ) -> _Trial:
     # A token is learned only if it is seen often, and a narrow model should not be mostly embedding.
-    vocabulary = min(STANDARD.vocab_size, 64 * round(4 + math.sqrt(data.bytes) / 80), 16 * shape.hidden_size)
-    vocabulary = options.vocab_size or (shape.vocab_size if options.tokenizer else max(vocabulary, 384))
+    # But a Chinese character that has no token of its own takes three.
+    words = min(256 + 0.8 * math.sqrt(data.bytes), 16 * shape.hidden_size)
+    vocabulary = min(STANDARD.vocab_size, 64 * math.ceil((words + data.wide_characters) / 64))
+    vocabulary = options.vocab_size or (shape.vocab_size if options.tokenizer else vocabulary)
     data_tokens = data.tokens or data.bytes / _bytes_a_token(vocabulary)
     # A small model makes little use of what lies far back.
     context = options.max_seq_len

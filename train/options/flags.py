@@ -20,7 +20,7 @@ def typed_flags(kind: type[TrainOptions], args: Sequence[str] | None) -> dict[st
 
 
 @cache
-def _in_sections(kind: type[TrainOptions]) -> type[Any]:
+def _in_sections(kind: Any) -> type[Any]:
     """Every flag is None unless it is typed. Those that matter most come first, and the others in their groups."""
     groups = [group for group in reversed(kind.__mro__) if "__dataclass_fields__" in vars(group)]
     meanings = {entry.arg_name: entry.description for group in groups for entry in parse_from_object(group).params}

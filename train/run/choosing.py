@@ -12,9 +12,8 @@ from mindling.model.gpt import GPT
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.rows.lengths import LONGEST_FITTED, needed_length, refuse_short_length
 from mindling.train.hardware import cpu, speed
-from mindling.train.hardware.deepspeed import launched_parallelism
 from mindling.train.hardware.precision import choose_dtype
-from mindling.train.hardware.processes import on_first_process
+from mindling.train.hardware.processes import launched_with, on_first_process
 from mindling.train.options import GRPOOptions, TrainOptions
 from mindling.train.options.facts import MachineFacts
 from mindling.train.options.fitting import fit_to_data
@@ -51,7 +50,7 @@ def measure_machine(options: TrainOptions, width: int, saved: dict[str, Any]) ->
         tokenizer_threads=cpu.tokenizer_threads(options.num_workers),
         products_per_second=products,
         seconds=seconds,
-        can_use_muon=not launched_parallelism().is_sharded,
+        can_use_muon=not launched_with("DEEPSPEED"),
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -154,10 +155,12 @@ class RunData:
         blocks, rows = self.reader.blocks, self.reader.format
         read = self.reader.read(blocks.sample(FIT_SAMPLE_BYTES))
         scale = len(blocks.in_order()) / len(blocks.sample(FIT_SAMPLE_BYTES))
-        size = sum(len(text.encode()) for record in read.records for text in rows.texts(record))
+        text = "".join(text for record in read.records for text in rows.texts(record))
+        wide = sum(count > 1 and not character.isascii() for character, count in Counter(text).items())
         examples = rows.encode(read.records, tokenizer, max_seq_len).examples if tokenizer else []
         tokens = scale * sum(len(tokens.ids) for example in examples for tokens in example) if tokenizer else None
-        return DataFacts(scale * size, scale * max(1, len(read.records)), tokens, bool(self.reader.inputs.validation))
+        has_split = bool(self.reader.inputs.validation)
+        return DataFacts(scale * len(text.encode()), scale * max(1, len(read.records)), tokens, has_split, wide)
 
     def probe_batches(
         self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int

@@ -111,7 +111,7 @@ class Documents(ByColumns[list[str]]):
         records: Sequence[list[str]],
         tokenizer: Tokenizer,
         max_seq_len: int,
-        random: np.random.Generator | None = None,
+        random: np.random.RandomState | None = None,
     ) -> Encoded:
         """With `random`, a long text's first window is shorter by chance, so that the cuts fall elsewhere each time."""
         snippet_ids = iter(tokenizer.encode_batch([snippet for record in records for snippet in record]))
@@ -128,7 +128,7 @@ class Documents(ByColumns[list[str]]):
                 joined = joined if record.ends else joined[:-1]
             ids = np.array(joined, dtype=np.int32)
             encoded.split += len(ids) > max_seq_len
-            shift = int(random.integers(max_seq_len - 1)) if random and len(ids) > max_seq_len else 0
+            shift = int(random.randint(max_seq_len - 1)) if random and len(ids) > max_seq_len else 0
             # A window begins with the last id of the one before, so that every id is predicted exactly once.
             for first in range(-shift, len(ids) - 1, max_seq_len - 1):
                 window = ids[max(first, 0) : first + max_seq_len]
