@@ -21,7 +21,7 @@ from mindling.train.data.rows.vocabulary import train_tokenizer
 from mindling.train.hardware.cpu import cores_per_process
 from mindling.train.objectives import NextToken
 from mindling.train.options.data import DataOptions
-from mindling.train.report.held_out import measure
+from mindling.train.report.evaluation import measure
 
 SEQUENCE = 512
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

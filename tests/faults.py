@@ -14,7 +14,7 @@ from recorder import CpuRecorder
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from mindling.cli import main
-from mindling.train.checkpoint import files, pruning
+from mindling.train.checkpoint import files
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.hardware import graphs
 from mindling.train.objectives import next_token, preference
@@ -103,10 +103,10 @@ def inject(
             os.truncate(path, 100)
             kill()
 
-    if kill_before is not None:  # The name of a function in `pruning`, and which of its calls.
+    if kill_before is not None:  # The name of a function in `files`, and which of its calls.
         name, fatal_call = kill_before
-        calls, function = count(1), getattr(pruning, name)
-        monkeypatch.setattr(pruning, name, lambda *args: function(*args) if next(calls) != fatal_call else kill())
+        calls, function = count(1), getattr(files, name)
+        monkeypatch.setattr(files, name, lambda *args: function(*args) if next(calls) != fatal_call else kill())
     monkeypatch.setattr(Checkpointer, "save", noted_save)
     monkeypatch.setattr(WeightUpdater, "update", faulty_update)
     for objective in (next_token, preference):

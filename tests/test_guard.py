@@ -13,7 +13,7 @@ from mindling.train.checkpoint.files import read_state
 from mindling.train.guard.rules import Guard, Trouble
 from mindling.train.objectives import NextToken, Preference
 from mindling.train.options import PretrainOptions
-from mindling.train.report.symptoms import Symptoms
+from mindling.train.report.reporter import Symptoms
 
 
 def first_trouble(losses, margin=NextToken.spike_margin):

@@ -11,7 +11,7 @@ from mindling.train.data.batching.mixture import Mixture
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.options.data import DataOptions
-from mindling.train.report.curves import panel_titles
+from mindling.train.report.curves import panels_of
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def test_each_source_has_its_share_from_the_first_updates_on(command, tmp_path, 
     for step, tolerance in ((5, 0.1), (20, 0.04), (60, 0.02)):
         assert share(logged[step - 1]["tokens_by_source"]) == pytest.approx(share(weights), abs=tolerance)
     assert f"short.jsonl: {share(weights):.1%} of the trained tokens, read " in said
-    assert {"tokens_by_source", "val_loss_by_source"} <= set(panel_titles(rows(tmp_path, "step"), ()))
+    assert {"tokens_by_source", "val_loss_by_source"} <= set(panels_of(rows(tmp_path, "step"), ()))
 
 
 def test_in_sft_the_share_is_of_the_replies(command, tmp_path):

@@ -12,7 +12,7 @@ from support import mindling
 
 from mindling.train import progress as run_progress
 from mindling.train.checkpoint import checkpointer, files
-from mindling.train.report.held_out import HeldOutBatches
+from mindling.train.report.evaluation import HeldOutBatches
 from mindling.train.update import WeightUpdater
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mindling.train.report.symptoms import Symptoms
+from mindling.train.report.reporter import Symptoms
 
 
 @pytest.mark.parametrize("norms", [[116, 44, 154, 19, 85, 24, 16], [0]], ids=["dpo", "grpo with equal rewards"])

@@ -22,14 +22,14 @@ def python(script, home):
 
 def test_wandb_is_online_once_its_own_login_has_stored_a_key(tmp_path):
     mode = "print(wandb_settings(Path('run'))['mode']);"
-    script = f"from pathlib import Path; from mindling.train.report.trackers import wandb_settings; {mode}"
+    script = f"from pathlib import Path; from mindling.train.report.metrics import wandb_settings; {mode}"
     assert python(f"{script} import wandb; wandb.login(key='a' * 40, verify=False)", tmp_path) == ["offline"]
     assert python(script, tmp_path) == ["online"]
 
 
 def test_swanlab_is_online_only_with_a_key(tmp_path):
     mode = "print(swanlab_settings(Path('run'), 'id')['mode']);"
-    script = "import os; from pathlib import Path; from mindling.train.report.trackers import swanlab_settings;"
+    script = "import os; from pathlib import Path; from mindling.train.report.metrics import swanlab_settings;"
     assert python(f"{script} {mode} os.environ['SWANLAB_API_KEY'] = 'a' * 21; {mode}", tmp_path) == [
         "offline",
         "online",

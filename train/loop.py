@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mindling.train.checkpoint.average import WeightAverage
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.data.batching.source import GlobalBatch, UpdateSource
 from mindling.train.guard.recovery import Recovery
@@ -11,6 +12,7 @@ from mindling.train.optim.schedule import set_rate
 from mindling.train.progress import RunProgress
 from mindling.train.report.evaluation import Evaluator
 from mindling.train.report.reporter import Reporter
+from mindling.train.result import ResultChooser
 from mindling.train.update import WeightUpdater
 
 
@@ -19,10 +21,12 @@ class TrainingLoop:
     source: UpdateSource  # Hands out the batches.
     updater: WeightUpdater  # Turns a batch into a change of the weights.
     progress: RunProgress  # Counts steps, epochs and time, and so knows the learning rate.
+    average: WeightAverage  # Keeps a running average of the weights, which is often better than the latest.
     recovery: Recovery  # Notices when training has blown up, and goes back to a checkpoint.
-    reporter: Reporter  # Writes the progress bar and metrics.jsonl.
+    reporter: Reporter  # Writes the progress bar, metrics.jsonl and report.html.
     evaluator: Evaluator  # Measures the model on rows that it does not train on.
     checkpointer: Checkpointer  # Saves, in the background.
+    result: ResultChooser  # At the end, picks the weights that are worth using, and judges them.
     stop: StopRequest  # Remembers a Ctrl-C.
 
     def run(self) -> None:
@@ -35,6 +39,7 @@ class TrainingLoop:
                 self.source.seek(self.progress.now.data)
         self.recovery.refuse_empty_run()
         self.evaluator.evaluate()
+        self.result.deliver()
         self.checkpointer.finish()
 
     def learn_from_next_batch(self) -> Trouble | None:
@@ -49,6 +54,7 @@ class TrainingLoop:
                 if trouble := self.recovery.judge_update(batch, result):
                     return trouble
             self.progress.advance(batch, result.sums if result and result.applied else None)
+        self.average.update()
         self.reporter.log(batch, result)
         return None
 

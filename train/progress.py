@@ -22,6 +22,8 @@ USUAL_INTERVAL = 100
 EVALUATING_SHARE, SAVING_SHARE = 0.018, 0.01
 # For writing the results and drawing the curves.
 CLOSING_SECONDS = 4
+# For asking the finished model questions: a share of the training time, within limits in seconds.
+QUIZ_SHARE, SHORTEST_QUIZ, LONGEST_QUIZ = 0.05, 3, 60
 
 
 @dataclass
@@ -47,6 +49,8 @@ class ResumeState:
     tokens_by_source: list[int] = field(default_factory=list)
     curve_stride: int | None = None
     """The points of the curve are measured on one held-out row in this many."""
+    averaged_share: float = 0.0
+    """How far the run had come when the average of the weights last took them in."""
 
     def to_json(self) -> dict[str, Any]:
         """The checkpoint format calls the lanes `places`, and the batch index `window`."""
@@ -71,8 +75,9 @@ class RunProgress:
         state: ResumeState,
         eval_interval: int | None = None,
         save_interval: int | None = None,
+        has_quiz: bool = False,
     ) -> None:
-        self.options, self.now = options, state
+        self.options, self.now, self.has_quiz = options, state, has_quiz
         # Where the evaluations end the run, the clock must not decide when they happen.
         self.evaluating = Pace(self, eval_interval or (USUAL_INTERVAL if options.patience else None), EVALUATING_SHARE)
         self.saving = Pace(self, save_interval, SAVING_SHARE)
@@ -120,6 +125,11 @@ class RunProgress:
     def out_of_patience(self) -> bool:
         return self.options.patience is not None and self.now.evaluations_since_best >= self.options.patience
 
+    @property
+    def quiz_seconds(self) -> float:
+        wanted = max(SHORTEST_QUIZ, QUIZ_SHARE * self.now.seconds, 2 * self.last_update_seconds)
+        return min(wanted, LONGEST_QUIZ) if self.has_quiz else 0
+
     def due(self, interval: int) -> bool:
         return self.stepped and self.step % interval == 0
 
@@ -150,8 +160,9 @@ class RunProgress:
             self.tenths_before = self.tenths
         if self.options.end_by:
             left = datetime.fromisoformat(self.options.end_by).timestamp() - time.time() - CLOSING_SECONDS
-            # The run ends with an update, an evaluation, and the saving of a checkpoint and of the model.
-            left -= self.last_update_seconds + self.evaluating.last_seconds + 2 * self.saving.last_seconds
+            # The run ends with an update, up to three evaluations, a quiz, a checkpoint and the saving of the model.
+            left -= self.last_update_seconds + 3 * self.evaluating.last_seconds + self.quiz_seconds
+            left -= 2 * self.saving.last_seconds
             self.seconds_allowed = self.now.seconds + gather_object([max(left, 1e-9)])[0]
         started = time.perf_counter()
         yield

@@ -38,13 +38,15 @@ def main(args: Sequence[str]) -> None:
         raise MindlingError("--model needs two models or more. For one, use `mindling eval`.")
 
     from mindling.judge.comparison import EXPLANATION, Comparison, table_of
-    from mindling.judge.page import refuse_to_replace, write_page
     from mindling.judge.scoring import Scorer, last_words, open_files, usual_length
     from mindling.locate import SMALL_FILES, locate
     from mindling.model.record import read_stages
+    from mindling.train.report.page import has_mark
 
-    if options.out:
-        refuse_to_replace(options.out)
+    if options.out and options.out.is_dir():
+        raise MindlingError(f"--out {options.out} is a folder. Name a file, such as report.html.")
+    if options.out and options.out.exists() and not has_mark(options.out):
+        raise MindlingError(f"--out {options.out} exists, and is not a report of Mindling's. Name another file.")
     files = open_files(options) if options.data_path else []
     options.refuse_answers_without_questions([file.stage for file in files])
     prompts = _read_prompts(options) if options.prompts else _first_prompts(files)
@@ -73,7 +75,7 @@ def main(args: Sequence[str]) -> None:
     comparison = Comparison(options.model, tables, shown, list(map(list, zip(*replies, strict=True))), notes)
     print(json.dumps(comparison.to_json()) if options.json else printable("\n".join(comparison.lines())))
     if options.out:
-        write_page(comparison, options.out)
+        comparison.write_page(options.out)
         say(f"Wrote {options.out}.")
 
 

@@ -60,13 +60,18 @@ def main(args: Sequence[str]) -> None:
         plan = read_plan(file.name, content | given)
 
         from mindling.plan.running import run_plan
+        from mindling.train.report.verdict import read_verdict
 
         report = run_plan(plan, again, redo=options.redo, dry_run=options.dry_run, started=started)
         last = [step.result for step in plan.steps if step.trains and step.result][-1:]
     if not options.dry_run:
         say("\nThe plan has finished.")
         for model in last:
-            say(f"To try its model in a browser: {shell_command(['mindling', 'serve', '--model', folder / model])}")
+            if verdict := read_verdict(folder / model):
+                say("\n".join(verdict.sentences))
+            if not (verdict and verdict.is_poor):
+                serve = shell_command(["mindling", "serve", "--model", folder / model])
+                say(f"To try its model in a browser: {serve}")
         say("Its report is:")
         print(folder / report)
 

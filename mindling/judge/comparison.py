@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from mindling.judge.intervals import Estimate, Terms, difference, estimate, meas
 from mindling.judge.scoring import Scores
 from mindling.judge.statistics import STATISTICS, written
 from mindling.text import counted
+from mindling.train.report.page import write_html
 
 EXPLANATION = (
     "Brackets hold 95% intervals. Each change is against the first model, on the same rows. One whose interval "
@@ -64,6 +66,10 @@ class Comparison:
             ],
             "notes": self.notes,
         }
+
+    def write_page(self, target: Path) -> None:
+        template, helpers = Path(__file__).with_name("comparison.html.jinja"), {"written": written, "zip": zip}
+        write_html(template, target, title="Models side by side", it=self, statistics=STATISTICS, **helpers)
 
     def lines(self) -> Iterator[str]:
         yield from (f"[{number}] {name}" for number, name in enumerate(self.models, start=1))

@@ -26,7 +26,7 @@ from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.tasks import Tasks
 from mindling.train.options import DistillOptions, GRPOOptions, PretrainOptions, TrainOptions, TuneOptions
 from mindling.train.options.settings import options_from
-from mindling.train.report.trackers import refuse_missing_trackers
+from mindling.train.report.metrics import refuse_missing_trackers
 from mindling.train.rollout.rewards import Rewards
 from mindling.train.rollout.tools import Tools
 from mindling.train.rollout.user_code import UserCode
@@ -34,7 +34,7 @@ from mindling.train.run.data import RunData
 from mindling.train.run.initial_model import load_teacher, model_to_pretrain, model_to_tune, student_of
 
 # The weights in fp32, and two numbers for each in the optimizer.
-BYTES_A_WEIGHT, CHECKPOINT_COPIES = 4, 3
+BYTES_A_WEIGHT, CHECKPOINT_COPIES = 4, 4
 
 
 def check_plan(plan: Plan, to_run: Sequence[Step], begun: Sequence[Step]) -> None:
@@ -108,12 +108,12 @@ def _count_weights(plan: Plan, step: Step, options: Any, known: dict[str, int]) 
 def _bytes_needed(step: Step, options: Any, weights: int) -> int:
     if not step.trains:
         return BYTES_A_WEIGHT * weights
-    # Beside the newest checkpoints, there are the best one and the one being written. Then come model/ and best/,
+    # Beside the newest checkpoints, there are the best one and the one being written. Then comes model/,
     # and perhaps a copy of the starting model.
     is_adapter = isinstance(options, TuneOptions) and options.lora_rank
     checkpoints = 0 if is_adapter else CHECKPOINT_COPIES * (options.keep_checkpoints + 2)
     written = sum(file.stat().st_size for file in options.out_dir.rglob("*.safetensors"))
-    return int(max(0, BYTES_A_WEIGHT * weights * (checkpoints + 3) - written))
+    return int(max(0, BYTES_A_WEIGHT * weights * (checkpoints + 2) - written))
 
 
 def _check_data(plan: Plan, step: Step, options: Any) -> None:

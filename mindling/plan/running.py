@@ -14,7 +14,6 @@ from mindling.console import say
 from mindling.devices import choose_device, device_label
 from mindling.errors import DivergedError, MindlingError, StoppedError
 from mindling.exchange.hub import push_model
-from mindling.judge.page import refuse_to_replace
 from mindling.locate import checkpoint_folders, checkpoint_step
 from mindling.plan.budget import OVERHEAD_SECONDS, seconds_for
 from mindling.plan.checking import check_plan
@@ -25,6 +24,7 @@ from mindling.plan.state import note_end, note_start, review
 from mindling.plan.steps import Plan, Step
 from mindling.text import counted, duration
 from mindling.train.hardware.cpu import cores_per_process
+from mindling.train.report.page import has_mark
 from mindling.train.run.folder import held, refuse_held
 
 MINUTES_IN_A_YEAR = 365 * 24 * 60
@@ -39,12 +39,8 @@ def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool
     )
     if redo is not None and redo not in names:
         raise MindlingError(f"--redo {redo} is no step of {plan.name}. Its steps are {', '.join(names)}.")
-    try:
-        refuse_to_replace(report)
-    except MindlingError:
-        raise MindlingError(
-            f"{report} exists, and is no report of Mindling's. Move it, or set another out_dir."
-        ) from None
+    if report.exists() and not has_mark(report):
+        raise MindlingError(f"{report} exists, and is no report of Mindling's. Move it, or set another out_dir.")
     if not dry_run:
         refuse_held(plan.out_dir)
     ledger, first_redone = Ledger.open(plan.out_dir), len(names) if redo is None else names.index(redo)

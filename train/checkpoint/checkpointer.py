@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import torch
 
 from mindling.locate import checkpoint_folders, checkpoint_step
-from mindling.manifest import TENSORS, read_manifest
-from mindling.model.record import read_stages
-from mindling.train.checkpoint import files, pruning, tensors
-from mindling.train.checkpoint.journal import Rollback, journal_path, read_rollback, write_rollback
+from mindling.manifest import TENSORS
+from mindling.train.checkpoint import files, tensors
+from mindling.train.checkpoint.average import WeightAverage
+from mindling.train.checkpoint.files import Rollback, journal_path, read_rollback, write_rollback
 from mindling.train.checkpoint.results import ModelWriter, result_step
 from mindling.train.checkpoint.tensors import Snapshots
 from mindling.train.hardware.processes import on_first_process
@@ -42,10 +42,10 @@ class Checkpointer:
     parts: Mapping[str, Resumable]
     progress: RunProgress
     updater: WeightUpdater
+    average: WeightAverage
     writer: ModelWriter
     trusted_step: Callable[[int], int]
     """At a given step, the newest step whose weights are known to be sound. Its checkpoint is never pruned."""
-    draw_curves: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.snapshots, self.thread = Snapshots(), ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -93,10 +93,9 @@ class Checkpointer:
             self.pace.charge(on_first_process(lambda: writing.result() if writing else 0.0) / 2)
 
     def finish(self) -> None:
-        # The checkpoint that says "finished" comes last, so that it vouches for the results.
+        """The checkpoint that says "finished" comes after the results, so that it vouches for them."""
         self.wait()
         with self.updater.parallelism.gathered():
-            on_first_process(self.write_results)
             on_first_process(lambda: self._start_writing(trusted_step=self.progress.step))
         self.unconfirmed = True
         self.wait()
@@ -104,24 +103,6 @@ class Checkpointer:
     def close(self) -> None:
         """However the run ends, a checkpoint that is being written is completed first."""
         self.thread.shutdown()
-
-    def write_results(self) -> None:
-        self.draw_curves()
-        self.writer.write_results(self.folder, self.progress.now, self._better_weights())
-
-    def _better_weights(self) -> Path | None:
-        """The folder with the weights that did better than the present ones, if they are still there."""
-        now, score = self.progress.now, self.updater.objective.score
-        if not now.held_out or score(now.held_out) == now.best_loss:
-            return None
-        checkpoint = pruning.best_checkpoint(self.folder, now.ranked_from_step)
-        if checkpoint and read_manifest(checkpoint)["val_loss"] == now.best_loss:
-            return checkpoint
-        # The user may have deleted old checkpoints, to free the disk.
-        for folder in (self.folder / "best", self.folder / "model"):
-            if (figures := (read_stages(folder) or [{}])[-1].get("held_out")) and score(figures) == now.best_loss:
-                return folder
-        return None
 
     def path(self, step: int) -> Path:
         return files.checkpoint_path(self.folder, step)
@@ -142,7 +123,7 @@ class Checkpointer:
         return on_first_process(lambda: files.whole_steps(self.folder))
 
     def discard_after(self, step: int) -> None:
-        on_first_process(lambda: pruning.discard_after(self.folder, step))
+        on_first_process(lambda: files.discard_after(self.folder, step))
 
     def restore_weights(self, step: int) -> Path:
         checkpoint = self.path(step)
@@ -157,6 +138,7 @@ class Checkpointer:
         saved = files.read_state(checkpoint)
         with self.updater.parallelism.gathered() as optimizer:
             tensors.restore_tensors(checkpoint, self.writer.model, optimizer)
+        self.average.restore(tensors.read_average(checkpoint))
         for name, part in self.parts.items():
             part.restore(saved[name])
         self.saved_step = self.progress.step
@@ -166,13 +148,13 @@ class Checkpointer:
             return rollback
         # The run may have been killed between saving and pruning, and a later rollback must find the same choice.
         trusted_step, ranked_from = self.trusted_step(self.progress.step), self.progress.now.ranked_from_step
-        on_first_process(lambda: pruning.prune(self.folder, self.keep, trusted_step, ranked_from))
+        on_first_process(lambda: files.prune(self.folder, self.keep, trusted_step, ranked_from))
         return None
 
     def _start_writing(self, trusted_step: int) -> None:
         now, optimizer = self.progress.now, self.updater.optimizer
-        live = self.writer.tensor_files() | {TENSORS: tensors.live_training_tensors(self.writer.model, optimizer)}
-        model_files = self.snapshots.take(live)
+        training = tensors.live_training_tensors(self.writer.model, optimizer, self.average.so_far)
+        model_files = self.snapshots.take(self.writer.tensor_files() | {TENSORS: training})
         training_tensors, record = model_files.pop(TENSORS), self.writer.record(now)
         state = {"identity": self.identity} | {name: part.state() for name, part in self.parts.items()}
         score = self.updater.objective.score(now.held_out) if now.held_out and now.evaluated_step == now.step else None
@@ -183,7 +165,7 @@ class Checkpointer:
             write_model = partial(self.writer.write_into_checkpoint, files=model_files, record=record)
             files.write_checkpoint(folder, write_model, training_tensors, state, score)
             journal_path(self.folder).unlink(missing_ok=True)
-            pruning.prune(self.folder, self.keep, trusted_step, ranked_from)
+            files.prune(self.folder, self.keep, trusted_step, ranked_from)
             return time.perf_counter() - started
 
         self.writing = self.thread.submit(write)

@@ -1,19 +1,22 @@
-"""A checkpoint: the weights in training, plus the training state, plus a manifest that shows any damage to either."""
+"""Checkpoints on disk: writing one, finding the one to resume from, and pruning the rest.
+
+A checkpoint is the weights in training, plus the training state, plus a manifest that shows any damage to either.
+Only what Mindling made, and understands, is ever deleted.
+"""
 
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mindling.console import warn
+from mindling.console import say, warn
 from mindling.errors import MindlingError
-from mindling.files import read_json, write_json, written_aside
+from mindling.files import read_json, remove, set_aside, write_json, written_aside
 from mindling.locate import checkpoint_folders, checkpoint_step
 from mindling.manifest import MANIFEST, STATE, TENSORS, digests, find_damage, read_manifest
 from mindling.model.tensor_files import save_tensors
-from mindling.train.checkpoint.journal import read_rollback
-from mindling.train.checkpoint.pruning import discard
 
 FORMAT_VERSION = 2
 
@@ -66,3 +69,72 @@ def _is_whole(folder: Path, quiet: bool = False) -> bool:
     if (damage := find_damage(folder)) and not quiet:
         warn(f"Passing over the damaged checkpoint {folder}: {damage}.")
     return not damage
+
+
+# File managers leave these in any folder that they show.
+LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+def prune(run: Path, keep: int, trusted_step: int, ranked_from_step: int = 0) -> None:
+    """Keep the newest few, the best, and the newest that is known to be good."""
+    folders = checkpoint_folders(run)
+    trusted = [folder for folder in folders if checkpoint_step(folder) <= trusted_step]
+    for folder in sorted(set(folders) - {*folders[-keep:], best_checkpoint(run, ranked_from_step), *trusted[-1:]}):
+        discard(folder)
+
+
+def best_checkpoint(run: Path, from_step: int) -> Path | None:
+    folders = [folder for folder in checkpoint_folders(run) if checkpoint_step(folder) >= from_step]
+    scores = {folder: read_manifest(folder).get("val_loss") for folder in folders}
+    evaluated = {folder: score for folder, score in scores.items() if isinstance(score, int | float)}
+    return min(evaluated, key=evaluated.__getitem__, default=None)
+
+
+def discard_after(run: Path, step: int) -> None:
+    """Later checkpoints are damaged, or belong to a course that the run has left."""
+    for folder in reversed(checkpoint_folders(run)):
+        if checkpoint_step(folder) > step:
+            discard(folder)
+
+
+def discard(folder: Path) -> None:
+    """Delete a checkpoint that is as it was written. Any other may be worth mending, or may hold the user's files."""
+    present = {
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() and path.name not in LITTER
+    }
+    reason = find_damage(folder)
+    if not reason and (others := present - {MANIFEST, *read_manifest(folder)["files"]}):
+        reason = f"it holds {min(others)}, which Mindling did not write"
+    if reason:
+        say(f"Moved {folder.name} to {set_aside(folder, folder.parent / 'set-aside' / folder.name)}: {reason}.")
+    else:
+        remove(folder)
+
+
+@dataclass(frozen=True)
+class Rollback:
+    step: int
+    """The checkpoint that the run goes back to."""
+    retries: dict[str, Any]
+    seconds: float
+
+    def came_after(self, state: dict[str, Any]) -> bool:
+        """Whether the checkpoint with this state was saved before the rollback."""
+        return bool(state["guard"]["remedies"].get("serial", 0) < self.retries["serial"])
+
+    def left_behind(self, step: int, state: dict[str, Any]) -> bool:
+        return step > self.step and self.came_after(state)
+
+
+def journal_path(run: Path) -> Path:
+    """It exists from a rollback until the next checkpoint, which takes over what it says."""
+    return run / "checkpoints" / "rollback.json"
+
+
+def write_rollback(run: Path, rollback: Rollback) -> None:
+    with written_aside(journal_path(run)) as aside:
+        write_json(aside, asdict(rollback))
+
+
+def read_rollback(run: Path) -> Rollback | None:
+    return Rollback(**read_json(journal_path(run))) if journal_path(run).is_file() else None

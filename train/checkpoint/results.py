@@ -1,4 +1,4 @@
-"""What a run leaves for its user: `model/`, with LoRA `adapter/`, and `best/` if the last weights were not the best."""
+"""What a run leaves for its user: `model/`, and with LoRA `adapter/`."""
 
 import filecmp
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import remove, set_aside, write_json, written_aside
-from mindling.model.folder import load_model, save_description, save_model, save_tokenizer_and_record, stored_weights
+from mindling.model.folder import save_description, save_model, save_tokenizer_and_record, stored_weights
 from mindling.model.gpt import GPT
 from mindling.model.lora import (
     ADAPTER_CONFIG,
@@ -35,18 +35,17 @@ class ModelWriter:
     base_model: str | None
     """The folder or the Hub id that an adapter names as its base."""
 
-    def write_results(self, run: Path, state: ResumeState, better: Path | None) -> None:
-        """`better` has weights that did better on the held-out rows than the weights do now."""
+    def write_results(self, run: Path, state: ResumeState, is_average: bool, last_step: int) -> None:
+        """The model holds the weights to deliver, and `state` is the run as it was when they were made."""
         record = self.record(state)
+        record[-1] |= {"averaged": is_average, "last_step": last_step}
 
         def write_adapter(folder: Path) -> None:
             save_adapter(folder, self.model, str(self.base_model))
             self._describe_adapter(folder, record)
 
-        if better is None and (run / "best").is_dir():
+        if (run / "best").is_dir():  # An earlier release made it, and it may no longer be the best.
             keep_earlier(run / "best")
-        elif better is not None and better != run / "best":
-            _write_best(run / "best", better)
         if lora_layers(self.model):
             _write_result(run / "adapter", write_adapter)
         # Last, because it is by this folder that a resumed run sees whether the results are up to date.
@@ -77,11 +76,12 @@ class ModelWriter:
 
 
 def result_step(folder: Path) -> int | None:
-    """The step at which this result was written, if it says."""
+    """The step at which the run wrote this result, if it says. The weights themselves may be from an earlier one."""
     try:
-        step = (read_stages(folder) or [{}])[-1].get("steps")
+        stage = (read_stages(folder) or [{}])[-1]
     except MindlingError:
         return None
+    step = stage.get("last_step", stage.get("steps"))
     return step if isinstance(step, int) else None
 
 
@@ -105,12 +105,3 @@ def _write_result(target: Path, write: Callable[[Path], None]) -> None:
 
     with written_aside(target, make_room) as new:
         write(new)
-
-
-def _write_best(target: Path, checkpoint: Path) -> None:
-    try:
-        best = load_model(checkpoint)
-    except MindlingError as error:  # That must not cost the run its main result.
-        say(f"Could not write {target}: {error}")
-    else:
-        _write_result(target, lambda folder: save_model(folder, best.model, best.tokenizer, best.stages))

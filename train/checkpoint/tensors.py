@@ -6,6 +6,7 @@ A *snapshot* is a copy of them, which can be written out while training changes 
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,18 +16,26 @@ from mindling.model.gpt import GPT
 from mindling.model.lora import load_adapter, lora_layers
 from mindling.model.tensor_files import read_weights
 
+AVERAGE = "average/"
 # For each file, its tensors by name.
 TensorFiles = dict[str, dict[str, Tensor]]
 
 
-def live_training_tensors(model: GPT, optimizer: Optimizer) -> dict[str, torch.Tensor]:
-    """The random state, and the optimizer's state under the names of its weights."""
+def live_training_tensors(model: GPT, optimizer: Optimizer, average: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The random state, and under the names of their weights, the optimizer's state and the running average."""
     tensors = {"random/cpu": torch.get_rng_state()}
     if model.device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(model.device)
     for name, weight in model.named_parameters():
         tensors |= {f"optimizer/{name}/{part}": value for part, value in optimizer.state.get(weight, {}).items()}
-    return tensors
+    return tensors | {AVERAGE + name: mean for name, mean in average.items()}
+
+
+def read_average(folder: Path) -> dict[str, Tensor]:
+    """Empty if the run kept none."""
+    with safe_open(folder / TENSORS, "pt") as file:
+        names = [name for name in file.keys() if name.startswith(AVERAGE)]  # noqa: SIM118, since it is no dict.
+        return {name.removeprefix(AVERAGE): file.get_tensor(name).clone() for name in names}
 
 
 def restore_weights(folder: Path, model: GPT) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from mindling.errors import DivergedError
 from mindling.train.checkpoint.checkpointer import Checkpointer
-from mindling.train.checkpoint.files import read_state
-from mindling.train.checkpoint.journal import Rollback
+from mindling.train.checkpoint.files import Rollback, read_state
 from mindling.train.data.batching.source import GlobalBatch
 from mindling.train.guard.rules import Guard, Retries, Trouble, give_up
 from mindling.train.hardware.precision import Precision

@@ -1,12 +1,12 @@
 """Reading metrics.jsonl, and drawing it."""
 
 import json
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mindling.figures import HELD_OUT, SAMPLED_SHARE, Figure, figure_named
 from mindling.files import written_aside
@@ -43,7 +43,44 @@ def parse_row(line: bytes) -> Row | None:
     return None
 
 
-def panel_titles(rows: Sequence[Row], declared: Sequence[Figure]) -> dict[str, str]:
+class Line(NamedTuple):
+    points: list[tuple[int, float]]
+    is_joined: bool
+    label: str = ""
+
+
+class Panel(NamedTuple):
+    title: str
+    lines: list[Line]
+
+
+def panels_of(rows: Sequence[Row], declared: Sequence[Figure]) -> dict[str, Panel]:
+    """By their keys. A figure that was never measured has none."""
+    panels = {}
+    for key, title in _titles(rows, declared).items():
+        if key in LISTS:
+            lists = [row for row in rows if isinstance(row.get(key), list)]
+            lines = [
+                _line([(row["step"], value) for row, value in zip(lists, values, strict=True)], f"{LISTS[key][1]} {n}")
+                for n, values in enumerate(zip(*(row[key] for row in lists), strict=False), start=1)
+            ]
+        else:
+            whole = _line([(row["step"], row.get(key)) for row in rows if row.get(SAMPLED_SHARE, 1) == 1])
+            sampled = _line([(row["step"], row.get(key)) for row in rows if row.get(SAMPLED_SHARE, 1) != 1])
+            # A sample may be easier than the whole, so a line between the two would show a change that is none.
+            lines = [sampled, whole._replace(is_joined=False)] if sampled.points else [whole]
+            title += " (line: a sample)" * bool(sampled.points)
+        if lines := [line for line in lines if line.points]:
+            panels[key] = Panel(title, lines)
+    return panels
+
+
+def _line(values: list[tuple[int, Any]], label: str = "") -> Line:
+    points = [(step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)]
+    return Line(points, len(points) > 2, label)  # A line from the start to the end would pass for a curve.
+
+
+def _titles(rows: Sequence[Row], declared: Sequence[Figure]) -> dict[str, str]:
     """The loss or the reward, the trainer's own panels, and each other figure that the objective logs."""
     keys = dict.fromkeys(key for row in rows for key in row)
     trained = [key for key in keys if HELD_OUT + key in keys or any(key == figure.name for figure in declared)]
@@ -51,15 +88,9 @@ def panel_titles(rows: Sequence[Row], declared: Sequence[Figure]) -> dict[str, s
     main = "reward" if "reward" in keys else "loss"
     for name in dict.fromkeys([main, *trained]):
         label = figure_named(name, declared).label
-        titles[name] = f"Training {label}"
-        if name == main or HELD_OUT + name in keys:
-            titles[HELD_OUT + name] = f"Held-out {label}"
-    return (
-        {key: titles[key] for key in (main, HELD_OUT + main)}
-        | PANELS
-        | titles
-        | {key: title for key, (title, _) in LISTS.items() if key in keys}
-    )
+        titles |= {name: f"Training {label}", HELD_OUT + name: f"Held-out {label}"}
+    lists = {key: title for key, (title, _) in LISTS.items()}
+    return {key: titles[key] for key in (main, HELD_OUT + main)} | PANELS | titles | lists
 
 
 def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path, declared: Sequence[Figure] = ()) -> None:
@@ -67,71 +98,36 @@ def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path, declared: Seque
     from matplotlib.figure import Figure as Picture
     from matplotlib.ticker import MaxNLocator
 
-    keys = {key for rows in runs.values() for row in rows for key in row}
-    panels = panel_titles([row for rows in runs.values() for row in rows], declared)
+    panels = panels_of([row for rows in runs.values() for row in rows], declared)
+    by_run = {name: panels_of(rows, declared) for name, rows in runs.items()}
     last_step = max((row["step"] for rows in runs.values() for row in rows), default=0)
-    lines = -(-len(panels) // COLUMNS)
-    figure = Picture(figsize=(4 * COLUMNS, 3.2 * lines), layout="constrained")
-    for index, (key, title) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(lines, COLUMNS, index)
-        axes.set(title=title, xlabel="step", xlim=(0, max(last_step, 1) * 1.02))
+    height = max(1, -(-len(panels) // COLUMNS))
+    figure = Picture(figsize=(4 * COLUMNS, 3.2 * height), layout="constrained")
+    for index, (key, panel) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(height, COLUMNS, index)
+        axes.set(title=panel.title, xlabel="step", xlim=(0, max(last_step, 1) * 1.02))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        if key not in keys:
-            absent = "only under fp16" if key == "loss_scale" else "not measured"
-            axes.text(0.5, 0.5, absent, ha="center", color="gray", transform=axes.transAxes)
-            axes.set_yticks([])
-            continue
-        if key in LISTS:
-            _draw_list(axes, runs, key)
-            continue
-        for number, (name, rows) in enumerate(runs.items()):
-            points = [row for row in rows if isinstance(row.get(key), int | float)]
-            if sampled := [row for row in points if row.get(SAMPLED_SHARE, 1) < 1]:
-                # A sample may be easier than the whole, so a line between the two would show a change that is none.
-                whole = [row for row in points if row not in sampled]
-                axes.plot([row["step"] for row in whole], [row[key] for row in whole], "D", color=f"C{number}", ms=4)
-                axes.set(title=f"{title} (line: a sample)")
-                points = sampled
-            steps, values = [row["step"] for row in points], [row[key] for row in points]
-            axes.plot(
-                steps,
-                values,
-                color=f"C{number}",
-                label=name.encode(errors="replace").decode(),
-                marker="o" if len(steps) < 30 else "",
-                ms=3,
-                linestyle="-" if len(steps) > 2 else "",  # A line from the start to the end would pass for a curve.
-            )
-            for step in (row["step"] for row in rows if row.get("event") == "rollback"):
+        for number, (name, own) in enumerate(by_run.items()):
+            _draw_run(axes, own[key].lines if key in own else [], name.encode(errors="replace").decode(), number)
+            for step in (row["step"] for row in runs[name] if row.get("event") == "rollback"):
                 axes.axvline(step, color=f"C{number}", linestyle=":")
         axes.grid(alpha=0.3)
         if key == "loss_scale":
             axes.set_yscale("log", base=2)
         elif key in ("lr", "grad_norm", "tokens_per_s"):
             axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-        if index == 1 and len(runs) > 1:
+        if (index == 1 and len(runs) > 1) or (key in LISTS and 0 < len(axes.get_legend_handles_labels()[0]) <= 10):
             axes.legend()
     with written_aside(target) as aside, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The default font has no Chinese for a run's name.
         figure.savefig(aside, format=target.suffix.removeprefix(".") or "png", dpi=100)
 
 
-def _draw_list(axes: Any, runs: Mapping[str, Sequence[Row]], key: str) -> None:
-    """A colour for each place in the list, and a style of line for each run."""
-    for style, rows in zip(cycle(LINE_STYLES), runs.values()):
-        points = [row for row in rows if isinstance(row.get(key), list)]
-        line = style if len(points) > 2 else ""
-        for index, values in enumerate(zip(*(row[key] for row in points), strict=False)):
-            label = f"{LISTS[key][1]} {index + 1}" if style == LINE_STYLES[0] else None
-            axes.plot(
-                [row["step"] for row in points],
-                values,
-                ls=line,
-                marker=".",
-                color=f"C{index}",
-                label=label,
-                ms=3 if line else 6,
-            )
-    axes.grid(alpha=0.3)
-    if 0 < len(axes.get_legend_handles_labels()[0]) <= 10:
-        axes.legend()
+def _draw_run(axes: Any, lines: list[Line], name: str, number: int) -> None:
+    """A run has its colour. But where each place in a list has a colour, the run has a style of line."""
+    for place, line in enumerate(lines):
+        colour, style = (place, LINE_STYLES[number % len(LINE_STYLES)]) if line.label else (number, "-")
+        label = line.label * (number == 0) if line.label else name * (place == 0)
+        marker = "o" if len(line.points) < 30 or not line.is_joined else ""
+        steps, values = zip(*line.points, strict=True)
+        axes.plot(steps, values, color=f"C{colour}", label=label, marker=marker, ms=3, ls=style * line.is_joined)

@@ -1,18 +1,26 @@
-"""When a run measures its model on held-out rows, and what it makes of the result."""
+"""Measuring a model on rows that it does not train on, and when a run does so."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import torch
+from accelerate.utils import gather_object
 
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.figures import HELD_OUT, SAMPLED_SHARE, describe_figures
+from mindling.text import counted
+from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.data.batching.batches import Batch
+from mindling.train.data.batching.padding import group_examples, input_length
+from mindling.train.objectives import Objective
 from mindling.train.objectives.totals import Totals
+from mindling.train.options.groups import BatchOptions
 from mindling.train.progress import Pace, RunProgress
-from mindling.train.report.held_out import HeldOut
 from mindling.train.report.metrics import Metrics
 from mindling.train.report.samples import Sample
 from mindling.train.update import WeightUpdater
@@ -21,6 +29,85 @@ from mindling.train.update import WeightUpdater
 EPOCHS_ALWAYS_EVALUATED = 10
 # Measuring a token costs a third of training on it. So the curve, at this share of the training, takes 2% of the time.
 CURVE_SHARE, FEWEST_CURVE_ROWS = 0.06, 8
+# With less than either, chance would decide which weights do best.
+FEWEST_ROWS, FEWEST_TOKENS = 30, 1000
+
+
+class HeldOutSize(NamedTuple):
+    rows: int
+    tokens: int
+    """0 where the objective counts rows instead, as in DPO and GRPO."""
+
+    @property
+    def is_enough(self) -> bool:
+        return self.rows >= FEWEST_ROWS or self.tokens >= FEWEST_TOKENS
+
+    def __str__(self) -> str:
+        return counted(self.rows, "held-out row") + (f" with {counted(self.tokens, 'token')}" if self.tokens else "")
+
+
+class HeldOut(Protocol):
+    """All processes use it alike, and get the same results."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its rows, and what the objective counts in them."""
+
+    def measure(self, stride: int = 1) -> list[Totals]:
+        """Of one row in `stride`. The whole set has a result for each source."""
+
+
+@dataclass
+class HeldOutBatches:
+    updater: WeightUpdater
+    tokenizer: Tokenizer
+    sizes: BatchOptions
+    by_source: list[list[Batch]]
+    """This process's share of the batches, by the entry of --data_path that they come from."""
+    samples: dict[int, list[Batch]] = field(default_factory=dict)
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        ours = [(len(each.examples), self.updater.objective.count(each)) for part in self.by_source for each in part]
+        everyones = gather_object(ours)
+        return sum(rows for rows, _ in everyones), sum(count for _, count in everyones)
+
+    def measure(self, stride: int = 1) -> list[Totals]:
+        if stride > 1 and stride not in self.samples:
+            self.samples[stride] = self._sample(stride)
+        parts = [self.samples[stride]] if stride > 1 else self.by_source
+        return [measure_together(self.updater, self.tokenizer, batches) for batches in parts]
+
+    def _sample(self, stride: int) -> list[Batch]:
+        """Rows of every length, and the same ones on any number of processes."""
+        examples = gather_object([example for part in self.by_source for each in part for example in each.examples])
+        examples.sort(key=lambda example: (input_length(example), [tokens.ids.tobytes() for tokens in example]))
+        groups = group_examples(examples[stride // 2 :: stride], self.sizes.batch_size, self.sizes.max_seq_len)
+        accelerator = self.updater.accelerator
+        ours = groups[accelerator.process_index :: accelerator.num_processes]
+        return [Batch.of(group, self.sizes.max_seq_len) for group in ours]
+
+
+def measure_together(updater: WeightUpdater, tokenizer: Tokenizer, batches: list[Batch]) -> Totals:
+    """Each process measures its own `batches`, and all get the sum."""
+    runner = updater.runner
+
+    def measure_in_pieces() -> Totals:
+        return measure(
+            updater.objective, tokenizer, (piece for each in batches for piece in each.pieces(runner.pieces))
+        )
+
+    return sum(gather_object([runner.within_memory(measure_in_pieces, batches)]), Totals())
+
+
+@torch.no_grad()
+def measure(objective: Objective, tokenizer: Tokenizer, batches: Iterable[Batch]) -> Totals:
+    total = Totals()
+    for batch in batches:
+        sums = dict(zip(objective.figures, objective(batch.to(objective.model.device)).tolist(), strict=True))
+        text_bytes = int(tokenizer.token_bytes[batch.targets.numpy()].sum())
+        total.add(Totals(sums, objective.count(batch), text_bytes=text_bytes))
+    return total
 
 
 @dataclass
@@ -37,6 +124,11 @@ class Evaluator:
     metrics: Metrics
     count: int = 0
     """What the latest figures are means over."""
+
+    @cached_property
+    def size(self) -> HeldOutSize:
+        rows, count = self.held_out.size if self.held_out else (0, 0)
+        return HeldOutSize(rows, count if count > rows else 0)
 
     def is_due(self) -> bool:
         progress, pace = self.progress, self.pace
@@ -84,6 +176,11 @@ class Evaluator:
             self._show_samples()
         now.evaluated_step = now.step
         return True
+
+    def measure_figures(self) -> dict[str, float]:
+        """Of whatever weights are in the model, with no effect on the run."""
+        total = sum(self.held_out.measure() if self.held_out else [], Totals())
+        return {HELD_OUT + name: value for name, value in total.figures(self.updater.objective).items()}
 
     def add_point(self) -> None:
         """Measure a sample of the held-out rows. That shows the trend, but cannot say which weights are the best."""

@@ -1,4 +1,11 @@
-"""What a run shows and logs after each update."""
+"""What a run shows and logs after each update, and the signs that deserve one warning when they last."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -7,14 +14,16 @@ from mindling.text import duration
 from mindling.train.data.batching.source import GlobalBatch
 from mindling.train.hardware.memory import memory_gb, memory_share
 from mindling.train.hardware.precision import Precision
+from mindling.train.objectives.base import Diagnosis
 from mindling.train.objectives.totals import Totals
 from mindling.train.options.groups import ReportOptions
 from mindling.train.progress import RunProgress
 from mindling.train.report.metrics import Metrics
-from mindling.train.report.symptoms import Diagnoses, Symptoms
+from mindling.train.report.page import RunReport
 from mindling.train.update import UpdateResult, WeightUpdater
 
 SECONDS_TO_ESTIMATE, LONG_RUN_SECONDS = 20, 2 * 3600
+WARNING_STEPS = 50
 
 
 class Reporter:
@@ -26,9 +35,12 @@ class Reporter:
         progress: RunProgress,
         metrics: Metrics,
         bar: Progress,
+        record: Callable[[], dict[str, Any]],  # The run's stage in the record of its model, as of now.
     ) -> None:
         self.options, self.updater, self.precision, self.progress = options, updater, precision, progress
         self.metrics, self.bar, self.symptoms = metrics, bar, Symptoms()
+        parameters = sum(weight.numel() for weight in updater.objective.model.parameters())
+        self.record, self.report = record, RunReport(metrics.folder, parameters)
         self.diagnoses = Diagnoses(updater.objective.diagnoses)
         self.grad_norm, self.has_estimated = 0.0, False
         # Since the last row. Updates that a rollback undoes were made at some speed too, so they stay in these.
@@ -57,6 +69,13 @@ class Reporter:
         self.bar.show(progress.share, line, row_is_due)
         if row_is_due:
             self._write_row(speed)
+        if self.report.is_due:
+            status = f"At {time.strftime('%H:%M')} the run was training, and had done {progress.share:.0%}: {line}."
+            self.report.write(self.record(), status, is_live=True)
+
+    def report_stop(self) -> None:
+        status = f"The run stopped at step {self.progress.step:,}, before its end. --resume goes on with it."
+        self.report.write(self.record(), status)
 
     def _estimate_once(self, seconds_left: float) -> None:
         """From the run's own speed, as soon as that is known, and only if the wait is long enough to plan for."""
@@ -92,3 +111,77 @@ class Reporter:
 
 def status_line(step: int, loss: float, speed: float, seconds_left: float, name: str = "loss") -> str:
     return f"step {step}, {name} {loss:.3f}, {speed:,.0f} tokens/s, {tqdm.format_interval(seconds_left)} left"
+
+
+class Readings(NamedTuple):
+    grad_norm: float
+    dynamic_scale: float | None
+    memory_share: float
+    lowest_grad_norm: float
+
+
+@dataclass(frozen=True)
+class Symptom:
+    shows_in: Callable[[Readings], bool]
+    advice: str
+    steps: int = WARNING_STEPS
+    """How many updates in a row must show it."""
+
+
+SYMPTOMS = {
+    "low scale": Symptom(
+        lambda now: now.dynamic_scale is not None and now.dynamic_scale < 1000,
+        "The loss scale stays under 1,000, so small gradients are lost. "
+        "Lower --learning_rate, or use --dtype bfloat16.",
+    ),
+    "large gradient": Symptom(
+        # DPO's loss sums over whole answers, so its norm is this large from the start, and soundly so.
+        lambda now: now.grad_norm > 10 * max(1, now.lowest_grad_norm),
+        "The gradient norm stays over 10. Lower --learning_rate, or lengthen the warm-up.",
+    ),
+    "no gradient": Symptom(
+        # Exactly 0 is GRPO with equal rewards, which has a diagnosis of its own.
+        lambda now: 0 < now.grad_norm < 1e-5,
+        "The gradient norm has collapsed toward zero. Either the data is learned by heart and the run can end, "
+        "or fp16 loses the gradients: use a larger loss scale, or --dtype bfloat16.",
+    ),
+    "full memory": Symptom(
+        lambda now: now.memory_share > 0.8,
+        "Over 80% of the GPU's memory is in use. Lower --batch_size, or add --gradient_checkpointing.",
+        steps=1,
+    ),
+}
+
+
+class Symptoms:
+    def __init__(self) -> None:
+        self.streaks: Counter[str] = Counter()
+        self.warned: set[str] = set()
+        self.lowest_grad_norm = math.inf
+
+    def observe(self, grad_norm: float, dynamic_scale: float | None, memory_share: float) -> list[str]:
+        """Take one update's readings, and return the advice that is newly due."""
+        self.lowest_grad_norm = min(self.lowest_grad_norm, grad_norm)
+        now = Readings(grad_norm, dynamic_scale, memory_share, self.lowest_grad_norm)
+        self.streaks = Counter({name: self.streaks[name] + 1 for name, each in SYMPTOMS.items() if each.shows_in(now)})
+        due = [name for name, streak in self.streaks.items() if streak >= SYMPTOMS[name].steps]
+        new = [name for name in due if name not in self.warned]
+        self.warned.update(new)
+        return [SYMPTOMS[name].advice for name in new]
+
+
+class Diagnoses:
+    """The same for an objective's own figures. These are noisy, so their means over several updates are judged."""
+
+    def __init__(self, diagnoses: Sequence[Diagnosis]) -> None:
+        self.open = {each: deque[Totals](maxlen=each.updates) for each in diagnoses}
+        self.updates = 0
+
+    def observe(self, update: Totals, is_last: bool) -> Iterator[str]:
+        self.updates += 1
+        for diagnosis, latest in list(self.open.items()):
+            latest.append(update)
+            is_due = self.updates % diagnosis.updates == 0 or (is_last and diagnosis.also_at_end)
+            if is_due and (advice := diagnosis.advice(sum(latest, Totals()).means)):
+                del self.open[diagnosis]
+                yield advice

@@ -1,11 +1,12 @@
 """What a model in training writes at each evaluation."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mindling.errors import MindlingError
 from mindling.model.completion import Prompter, PromptTooLongError, complete
-from mindling.model.generation import continue_text, generate
+from mindling.model.generation import generate
 from mindling.model.gpt import GPT
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.bpe import Tokenizer
@@ -27,7 +28,10 @@ class Sample(NamedTuple):
 
 
 def text_from_nothing(model: GPT, tokenizer: Tokenizer, held_out: list[Batch]) -> Sample:
-    return Sample("", "".join(continue_text(model, tokenizer, "", SAMPLE)))
+    """A model that has read one long book has hardly seen the start token, so it begins as most held-out rows do."""
+    firsts = Counter(int(tokens.ids[0]) for batch in held_out for tokens, *_ in batch.examples)
+    first = max(firsts, key=firsts.__getitem__, default=tokenizer.start_id)
+    return Sample("", tokenizer.decode(list(generate(model, [first], SAMPLE, tokenizer.stop_ids))))
 
 
 def reply_to_a_question(model: GPT, tokenizer: Tokenizer, held_out: list[Batch]) -> Sample:

@@ -19,8 +19,7 @@ from mindling.locate import STARTING_MODEL, checkpoint_folders, is_hub_name, is_
 from mindling.manifest import MANIFEST
 from mindling.model.folder import find_base, save_model
 from mindling.model.record import read_stages
-from mindling.train.checkpoint.files import newest_whole, read_state
-from mindling.train.checkpoint.journal import journal_path
+from mindling.train.checkpoint.files import journal_path, newest_whole, read_state
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.options import TrainOptions
 from mindling.train.options.settings import RUNS, config_values, read_toml, saved_settings
@@ -37,6 +36,7 @@ RUN_CONTENTS = (
     "best",
     STARTING_MODEL,
     "curves.png",
+    "verdict.json",
 )
 
 

@@ -2,10 +2,10 @@
 
 import os
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import PartialState
 
@@ -13,8 +13,10 @@ from mindling.console import Progress, say
 from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_step
+from mindling.model.record import read_stages
 from mindling.model.recording import recordable_stream
 from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.checkpoint.average import WeightAverage
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.checkpoint.files import read_state
 from mindling.train.checkpoint.results import ModelWriter, result_step
@@ -29,6 +31,7 @@ from mindling.train.hardware.precision import Precision, choose_dtype
 from mindling.train.hardware.processes import build_accelerator, joined, on_first_process, refuse_unsupported
 from mindling.train.hardware.runner import explained_out_of_memory
 from mindling.train.loop import TrainingLoop
+from mindling.train.objectives import Objective
 from mindling.train.objectives.balancing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import TrainOptions
@@ -44,12 +47,12 @@ from mindling.train.options.resolve import (
 )
 from mindling.train.options.settings import saved_settings
 from mindling.train.progress import ResumeState, RunProgress
-from mindling.train.report.evaluation import Evaluator
-from mindling.train.report.held_out import HeldOut, HeldOutBatches, measure_together
-from mindling.train.report.metrics import Metrics
+from mindling.train.report.baselines import BYTES_READ, Baselines
+from mindling.train.report.evaluation import Evaluator, HeldOut, HeldOutBatches, measure_together
+from mindling.train.report.metrics import Metrics, refuse_missing_trackers, trackers
 from mindling.train.report.reporter import Reporter
 from mindling.train.report.samples import ChosenSamples, Sample
-from mindling.train.report.trackers import refuse_missing_trackers, trackers
+from mindling.train.result import ResultChooser
 from mindling.train.run import folder as run_folder
 from mindling.train.run import summary
 from mindling.train.run.data import RunData
@@ -192,10 +195,6 @@ def _build_loop(
     processes = PartialState()
     accelerator = build_accelerator(options, processes.device, trackers(options, folder))
     metrics = Metrics(accelerator, options, folder)
-    start = ResumeState(DataPosition([LanePosition()] * lanes))
-    progress = RunProgress(
-        options, start, options.eval_interval or options.guarded_eval_interval, options.save_interval
-    )
 
     # The model, its loss, and what updates it.
     torch.manual_seed(options.seed)
@@ -206,6 +205,10 @@ def _build_loop(
         objective = Balanced(objective, options.router_aux_loss_coef)
     if checkpoint is not None:
         restore_weights(checkpoint, model)
+    baselines = _baselines(data, objective)
+    start = ResumeState(DataPosition([LanePosition()] * lanes))
+    eval_interval = options.eval_interval or options.guarded_eval_interval
+    progress = RunProgress(options, start, eval_interval, options.save_interval, has_quiz=bool(baselines.quiz))
     updater = WeightUpdater(
         accelerator,
         objective,
@@ -243,6 +246,9 @@ def _build_loop(
     # Saving, and going back to what was saved.
     guard = stage.guard(options, objective.spike_margin)
     record = stage_record(options, initial, data, objective) | {"chats": stage.try_with == "chat"}
+    writer = ModelWriter(model, tokenizer, [*initial.stages, record], base)
+    # An average needs held-out rows that can show it to be better, and fp32 weights, which DeepSpeed cuts up.
+    average = WeightAverage(model, progress, is_wanted=evaluator.size.is_enough and not updater.parallelism.is_sharded)
     checkpointer = Checkpointer(
         progress.saving,
         options.keep_checkpoints,
@@ -251,20 +257,36 @@ def _build_loop(
         parts={"run": progress, "guard": guard, "scaler": precision},
         progress=progress,
         updater=updater,
-        writer=ModelWriter(model, tokenizer, [*initial.stages, record], base),
+        average=average,
+        writer=writer,
         trusted_step=guard.trusted_step,
-        draw_curves=partial(metrics.draw, objective.declared),
     )
+    bar = Progress("Training", 1, delay=0)
+    data_name = {"dpo": "pairs", "grpo": "prompts"}.get(options.stage, "chats" if record["chats"] else "text")
     return TrainingLoop(
         source=source,
         updater=updater,
         progress=progress,
+        average=average,
         recovery=Recovery(guard, progress, precision, checkpointer, metrics, None if probe_rows is None else probe),
-        reporter=Reporter(options, updater, precision, progress, metrics, Progress("Training", 1, delay=0)),
+        reporter=Reporter(options, updater, precision, progress, metrics, bar, lambda: writer.record(progress.now)[-1]),
         evaluator=evaluator,
         checkpointer=checkpointer,
+        result=ResultChooser(evaluator, checkpointer, baselines, data_name),
         stop=StopRequest(resume_command(options)),
     )
+
+
+def _baselines(data: RunData, objective: Objective) -> Baselines:
+    """They are worked out before training, so that they take none of the time that --end_by leaves at the end."""
+    if not any(figure.name == "bits_per_byte" for figure in objective.declared):
+        return Baselines()
+    reader = data.reader
+    # The same file may be given as data and as --val_path. A baseline must not read it all the same.
+    hashes = data.held_out_hashes | set(map(reader.content_hash, data.held_out_records))
+    sample = reader.read(np.sort(reader.blocks.sample(BYTES_READ))).records  # In the order of the files.
+    training = [record for record in sample if not reader.is_held_out(record, hashes)]
+    return Baselines.of(training, data.held_out_records, reader.format.texts)
 
 
 def _train(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
@@ -273,8 +295,12 @@ def _train(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
         try:
             _begin(options, loop, resumed)
             loop.run()
-        except SourceError as error:
+        except BaseException as error:
+            loop.reporter.report_stop()
+            if not isinstance(error, SourceError):
+                raise
             raise MindlingError(f"{error} The run is saved at step {loop.checkpointer.save_and_wait()}.") from error
+    loop.reporter.report.write(read_stages(loop.checkpointer.folder / "model")[-1])
 
 
 def _begin(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:

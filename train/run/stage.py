@@ -13,7 +13,7 @@ from mindling.train.data.rows.examples import RowFormat
 from mindling.train.guard.rules import Guard
 from mindling.train.objectives import Objective
 from mindling.train.options import TrainOptions
-from mindling.train.report.held_out import HeldOut
+from mindling.train.report.evaluation import HeldOut
 from mindling.train.report.samples import Sample
 from mindling.train.run.initial_model import InitialModel
 

@@ -1,6 +1,5 @@
 """What a run says about itself at its start and at its end."""
 
-import math
 from datetime import datetime
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from tqdm import tqdm
 from mindling.console import say, shell_command, warn
 from mindling.devices import device_label
 from mindling.figures import describe_figures
+from mindling.locate import REPORT
 from mindling.model.record import read_stages
 from mindling.text import counted
 from mindling.train.checkpoint.results import kept_name, result_step
@@ -18,9 +18,7 @@ from mindling.train.optim.schedule import rate_factor
 from mindling.train.options import TrainOptions
 from mindling.train.options.groups import ScheduleOptions
 from mindling.train.options.resolve import peak_rate
-
-NOTABLY_WORSE = 0.01
-TOO_FEW_UPDATES, ENOUGH_UPDATES = 50, 100
+from mindling.train.report.verdict import read_verdict
 
 
 def announce_built_in_rows(preset: str | None) -> None:
@@ -55,13 +53,6 @@ def announce_start(options: TrainOptions, loop: TrainingLoop) -> None:
     say("\n".join(f"{name:<11} {value}" for name, value in lines.items()))
     if not on_gpu and options.dtype != "float32" and not (options.dtype == "bfloat16" and has_native_bf16()):
         warn(f"This CPU is probably far slower in {options.dtype} than with --dtype float32.")
-    if not options.max_steps and (planned := steps_per_epoch * (options.epoch_limit or math.inf)) < TOO_FEW_UPDATES:
-        could_shrink = lanes * options.batch_size > 2 and not options.min_updates
-        cure = "Leave out --batch_size and --accumulation_steps, or add" if could_shrink else "Add"
-        warn(
-            f"This run has too few updates to learn much (about {max(1, round(planned))}). {cure} more data, "
-            f"or go over it more often, as with --epochs {math.ceil(ENOUGH_UPDATES / max(steps_per_epoch, 1))}."
-        )
 
 
 def announce_already_finished(options: ScheduleOptions, folder: Path) -> None:
@@ -85,20 +76,21 @@ def announce_extension(options: TrainOptions, loop: TrainingLoop) -> None:
 
 def announce_end(loop: TrainingLoop, try_with: str) -> None:
     state, folder = loop.progress.now, loop.checkpointer.folder
+    verdict, figures = read_verdict(folder), read_stages(folder / "model")[-1]["held_out"]
+    assert verdict is not None
+    say("\n".join(["", *verdict.sentences, ""]))
     time = tqdm.format_interval(state.seconds)
     say(
         f"Finished: {counted(state.step, 'step')} and {state.tokens:,} tokens in {time}, "
         f"{state.whole_run.pad_fraction:.1%} padding."
     )
-    if state.held_out:
-        say(f"Held-out {describe_figures(state.held_out, loop.updater.objective.declared)}.")
+    if figures:
+        say(f"Held-out {describe_figures(figures, loop.updater.objective.declared)}.")
     if loop.progress.was_cut_short:
         say(f"The time limit ended the run early, after {state.data.epochs_done:.2g} x the data.")
     if loop.progress.out_of_patience:
         waited = counted(state.evaluations_since_best, "evaluation")
         say(f"--patience ended the run, after {waited} without a better result.")
-    if state.evaluations_since_best and (folder / "best").is_dir():
-        _tell_of_best(loop, folder / "best")
     left_out = {
         "bad rows skipped": sum(lane.bad_rows for lane in state.data.lanes),
         "rows cut to fit --max_seq_len": sum(lane.truncated for lane in state.data.lanes),
@@ -106,21 +98,9 @@ def announce_end(loop: TrainingLoop, try_with: str) -> None:
     }
     if any(left_out.values()):
         say(f"Data: {', '.join(f'{what}: {count:,}' for what, count in left_out.items() if count)}.")
-    say(f"The model is in {folder / 'model'}, and its curves are in curves.png. Try it:")
-    say(f"  mindling {try_with} --model {shell_command([folder])}")
-
-
-def _tell_of_best(loop: TrainingLoop, best: Path) -> None:
-    objective, stage = loop.updater.objective, read_stages(best)[-1]
-    then, now = objective.score(stage["held_out"]), objective.score(loop.progress.now.held_out)
-    found = f"At step {stage['steps']:,} it did better: {describe_figures(stage['held_out'], objective.declared)}."
-    if now - then < NOTABLY_WORSE * abs(then):
-        say(f"{found} Those weights are in {best}.")
-    else:
-        warn(
-            f"The model got worse on held-out rows, so it has probably overfitted. {found} "
-            f"Those weights are in {best}. Next time, use more data, fewer --epochs, or --patience 3."
-        )
+    say(f"The model is in {folder / 'model'}, and its report is {folder / REPORT}.")
+    if not verdict.is_poor:
+        say(f"Try it:\n  mindling {try_with} --model {shell_command([folder])}")
 
 
 def _plan(options: ScheduleOptions, steps_per_epoch: int) -> str:
