@@ -169,10 +169,9 @@ def test_the_default_batch_size_is_a_change_too_once_it_is_typed(tmp_path, comma
     mindling(*words, "--resume", "--epochs", 0.03)
 
 
-def test_too_few_updates_are_announced_beforehand(tmp_path, command):
+def test_the_advice_on_too_few_updates_can_be_followed(tmp_path, command):
     rows = [{"prompt": text, "completion": "the cat"} for text in corpus(20, longest=4)]
     words = command(tmp_path / "run", "sft", data_path=write_jsonl(tmp_path / "d.jsonl", rows), lora_rank=2, **NO_SIZE)
-    before, _, _ = mindling(*words).err.partition("step 1,")
-    advice = re.search(r"too few updates.*(--epochs) (\d+)", before).groups()
-    assert "too few" not in mindling(*words, "--out_dir", tmp_path / "longer", *advice).err
-    assert column(tmp_path / "longer", "loss")[-1][0] >= 100
+    assert "with a higher --epochs" in mindling(*words, "--epochs", 1).err
+    mindling(*words, "--resume", "--epochs", 2)
+    assert column(tmp_path / "run", "epoch")[-1][1] == 2

@@ -246,11 +246,11 @@ def test_weights_that_are_not_finite_are_rolled_back(grpo, tmp_path):
     assert events(tmp_path / "run") == ["rollback"] and math.isfinite(column(tmp_path / "run", "reward")[-1][1])
 
 
-def test_best_has_the_highest_held_out_reward(grpo, tmp_path, monkeypatch):
+def test_the_result_has_the_highest_held_out_reward(grpo, tmp_path, monkeypatch):
     monkeypatch.setenv("FAIL_AT", "0")
     monkeypatch.setenv("FAIL_WITH", "[-abs(trainer_state.global_step - 4) / 100] * len(completion_ids)")
     said = mindling(*grpo(reward=["fragile"], eval_interval=2)).err
-    assert read_stages(tmp_path / "run/best")[-1]["steps"] == 4 and "At step 4 it did better" in said
+    assert read_stages(tmp_path / "run/model")[-1]["steps"] == 4 and "at step 4 of 8, which did best on 30" in said
 
 
 def test_tool_results_are_read_but_not_trained(grpo, updates, functions, tmp_path, tokenizer):

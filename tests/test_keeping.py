@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from runs import Process, assert_same_run, column, events, saved_steps
+from runs import Process, assert_same_run, column, saved_steps
 from support import contents, corpus, mindling, write_jsonl
 
 from mindling.errors import MindlingError
@@ -225,39 +225,6 @@ def test_dpo_without_a_copy_of_its_reference_finds_where_it_went(finished, tmp_p
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
-@pytest.fixture
-def overfitting(tmp_path, command):
-    data = write_jsonl(tmp_path / "d.jsonl", [{"text": text} for text in corpus(8, seed=3)])
-    val = write_jsonl(tmp_path / "val.jsonl", [{"text": text} for text in corpus(30, seed=4)])
-    return command(tmp_path / "run", data_path=data, val_path=val, max_steps=120, learning_rate=0.02, eval_interval=10)
-
-
-def test_an_overfitted_run_says_so_and_leaves_its_best_weights(tmp_path, overfitting):
-    said, run = mindling(*overfitting).err, tmp_path / "run"
-    step, best = min(column(run, "val_loss"), key=lambda pair: pair[1])
-    assert f"overfitted. At step {step} it did better" in said
-    measured = mindling("eval", "--model", run / "best", "--data_path", tmp_path / "val.jsonl", "--json").json()
-    assert measured["loss"] == pytest.approx(best, abs=1e-4)
-    assert not events(run)
-
-
-def test_best_outlives_its_checkpoint_and_its_adapters_outlive_its_name(tmp_path, overfitting, command):
-    run = tmp_path / "run"
-    mindling(*overfitting)
-    mindling(*command(tmp_path / "lora", "sft", model=run / "best", lora_rank=2, max_steps=1))
-    best = contents(run / "best")
-    shutil.rmtree(min(run.glob("checkpoints/step-*")))
-    assert "overfitted" in resume(run, "--max_steps", 122)
-    assert contents(run / "best") == best
-
-    # A loss on other rows cannot be compared with the earlier ones.
-    said = resume(run, "--max_steps", 123, "--val_path", write_jsonl(tmp_path / "other.jsonl", [{"text": "QWERTY"}]))
-    assert "held-out rows have changed" in said
-    assert "overfitted" not in said
-    assert not (run / "best").exists()
-    assert same_weights(tmp_path / "lora/adapter", tmp_path / "lora")
-
-
 @pytest.mark.parametrize(("stage", "lora_rank"), [("sft", 2), ("dpo", 0)])
 def test_a_run_outlives_the_checkpoint_that_it_started_from(stopped, tmp_path, command, stage, lora_rank):
     settings = {"model": stopped / "checkpoints/step-000003", "lora_rank": lora_rank, **SHORT}
@@ -268,19 +235,6 @@ def test_a_run_outlives_the_checkpoint_that_it_started_from(stopped, tmp_path, c
     resume(tmp_path / "broken", stage=stage)
     assert_same_run(tmp_path / "broken", whole)
     assert same_weights(whole / "checkpoints/step-000009", whole)
-
-
-def test_patience_ends_a_run_that_no_longer_improves(tmp_path, overfitting):
-    assert "--patience ended" in mindling(*overfitting, "--patience", 3).err
-    steps, losses = zip(*column(tmp_path / "run", "val_loss"), strict=True)
-    assert losses.index(min(losses)) == len(losses) - 4
-    assert steps[-1] == load_model(tmp_path / "run").stages[-1]["steps"] < 120
-    assert "--patience" in resume(tmp_path / "run")
-
-
-def test_a_run_that_ends_at_its_best_has_no_second_model(runs, tmp_path, command):
-    assert not (runs / "finished/best").exists()
-    assert "needs held-out" in mindling(*command(tmp_path, patience=2, val_fraction=0), code=2).err
 
 
 @pytest.fixture

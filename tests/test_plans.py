@@ -20,11 +20,10 @@ from support import contents, mindling
 
 from mindling.commands.run import read_plan
 from mindling.model.record import read_stages
-from mindling.plan import report, running
+from mindling.plan import running
 from mindling.plan.budget import seconds_for
 from mindling.train import progress as run_progress
 from mindling.train.options.settings import saved_settings
-from mindling.train.report.curves import read_metrics
 
 PROMPTS = ["--help", "<img src=x>猫"]
 PRETRAIN = SHAPE | {"data_path": "text.jsonl", "vocab_size": 400, "max_steps": 150, "save_interval": 5}
@@ -58,7 +57,8 @@ def finished(tmp_path_factory, command):
     for process in [root := psutil.Process(first.process.pid), *root.children(recursive=True)][::-1]:
         process.kill()
     first.wait(code=None)
-    assert str(plan.parent / "out/report.html") in Process(["run", plan]).wait(seconds=600).err
+    said = Process(["run", plan]).wait(seconds=600).err
+    assert str(plan.parent / "out/report.html") in said and "The model is poor" in said and "browser" not in said
     return plan
 
 
@@ -91,7 +91,8 @@ def test_the_report_stands_alone_and_keeps_text_as_text(finished, tmp_path):
         page.on("request", lambda request: asked.append(request.url))
         page.goto(page_file.as_uri())
         assert page.locator("h3").all_inner_texts() == PROMPTS and page.locator(".side-by-side > div").count() == 4
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [1200, 1200]
+        assert page.locator("svg").count() == page.locator("svg:has(polyline, circle)").count() >= 10
+        assert page.locator(".verdict").first.inner_text().startswith("After sft. The model is poor.")
         text, record = page.inner_text("body"), read_stages(finished.parent / "out/sft/model")
     assert [url for url in asked if not url.startswith("data:")] == [page_file.as_uri()] and "CPU core" in text
     assert "ended early" not in text
@@ -203,7 +204,7 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
     end = (now + timedelta(seconds=seconds)).isoformat()
     said = mindling(*command(tmp_path, max_steps=1000, end_by=end, dtype="float16", loss_scale=2**21)).err
     assert "The time limit ended the run early" in said
-    assert "It ended early" in next(report._notes(tmp_path, read_metrics(tmp_path / "metrics.jsonl")))
+    assert "It ended early" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert clock[0] <= 3000 and "end_by" not in saved_settings(tmp_path)
     last, rate = column(tmp_path, "lr")[-1]
     assert last in steps and "overflow" in events(tmp_path)

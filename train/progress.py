@@ -23,7 +23,7 @@ EVALUATING_SHARE, SAVING_SHARE = 0.018, 0.01
 # For writing the results and drawing the curves.
 CLOSING_SECONDS = 4
 # For asking the finished model questions: a share of the training time, within limits in seconds.
-QUIZ_SHARE, SHORTEST_QUIZ, LONGEST_QUIZ = 0.05, 3, 60
+QUIZ_SHARE, SHORTEST_QUIZ, LONGEST_QUIZ = 0.05, 2, 60
 
 
 @dataclass

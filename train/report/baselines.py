@@ -169,7 +169,7 @@ class Quiz:
 
     def take(self, model: GPT, tokenizer: Tokenizer, seconds: float) -> Marks:
         deadline = time.monotonic() + seconds
-        own = mark_model(model, tokenizer, self.own, seconds / 2 if self.held_out else seconds)
+        own = mark_model(model, tokenizer, self.own, seconds * 2 / 3 if self.held_out else seconds)
         return Marks(own, mark_model(model, tokenizer, self.held_out, deadline - time.monotonic()))
 
 

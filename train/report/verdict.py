@@ -72,12 +72,12 @@ class Evidence:
 
     def _on_answers(self, quiz: Quiz) -> Verdict:
         own, new = self.marks
-        finding = f"It gives the right answer, word for word, to {_share(own)} of the questions that it was trained on."
+        finding = f"Of the questions that it was trained on, it gets {_share(own)} right, word for word."
         knows_its_own, lookup = sum(own) >= KNOWS_ITS_OWN * len(own), quiz.lookup_marks[: len(new)]
         is_poor = not knows_its_own
         if new:
             finding += (
-                f" Of held-out questions it gets {_share(new)} right, "
+                f" Of held-out ones it gets {_share(new)}, "
                 f"where simply looking up the most similar known question gets {_share(lookup)}."
             )
         else:
@@ -112,7 +112,8 @@ class Evidence:
             f"{'better' if ours < theirs else 'worse'} than the file compressor {name}: "
             f"it needs {ours:.3f} bits for each byte, and {name} needs {theirs:.3f}."
         )
-        return Verdict(False, finding) if ours < theirs else Verdict(True, finding, self._cure())
+        has_overfitted = self.progress.now.evaluations_since_best > 0 and self.progress.now.data.epochs_done > 1
+        return Verdict(ours >= theirs, finding, self._cure() if ours >= theirs or has_overfitted else "")
 
     def _beside_chance(self, finding: str, gain: float, spread: float) -> Verdict:
         """A gain within two standard errors may be luck."""
