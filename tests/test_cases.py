@@ -138,4 +138,4 @@ def test_inspect_refuses_what_training_refuses(inspector, command, tmp_path):
 def test_twenty_rows_that_are_not_learned_are_called_so(command, tmp_path):
     sizes = {"batch_size": None, "accumulation_steps": None, "max_seq_len": None}
     said = mindling(*command(tmp_path / "run", "sft", data_path="identity_20_rows.jsonl", lora_rank=8, **sizes)).err
-    assert "The model is poor" in said and "it gets 0 of" in said
+    assert "The model is poor" in said and "more training" in said

@@ -82,6 +82,15 @@ def test_a_finished_run_goes_on_from_its_last_weights(overfitted, tmp_path):
     assert "held-out rows have changed" in said and read_stages(run / "model")[-1]["steps"] == 62
 
 
+def test_deepspeed_delivers_earlier_weights_and_keeps_its_last(overfitting, tmp_path, val, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    run_ranks(overfitting(tmp_path, accumulation_steps=1, max_steps=40))
+    monkeypatch.undo()
+    losses = dict(column(tmp_path, "val_loss"))
+    found = [measured(each, val) for each in (tmp_path, checkpoint_path(tmp_path, 40))]
+    assert found == pytest.approx([min(losses.values()), losses[40]], abs=1e-4) and found[0] < found[1]
+
+
 def test_a_few_held_out_rows_decide_nothing(overfitting, tmp_path):
     run = tmp_path / "run"
     said = mindling(*overfitting(run, val_path=texts(tmp_path / "few.jsonl", corpus(3, seed=4)), max_steps=40)).err
@@ -142,7 +151,7 @@ def test_a_rollback_takes_the_damage_out_of_the_average(tmp_path, command):
 
 
 def test_with_lora_only_the_adapter_is_averaged(tmp_path, command):
-    options = {"max_steps": 8, "save_interval": 1, "keep_checkpoints": 99, "val_fraction": 0.1}
+    options = {"max_steps": 8, "save_interval": 1, "keep_checkpoints": 99, "val_fraction": 0.2}
     mindling(*command(tmp_path, "sft", lora_rank=2, learning_rate=0.05, **options))
     saved = read_average(checkpoint_path(tmp_path, 8))
     average = {f"base_model.model.model.{name}.weight": mean for name, mean in saved.items()}
@@ -184,7 +193,8 @@ def test_general_chats_need_not_be_recited():
     ).has_wordings
 
 
-def test_an_faq_is_judged_by_its_answers_and_not_by_the_loss_on_untaught_facts(tmp_path, command):
+def test_an_faq_is_judged_by_its_answers_and_not_by_the_loss_on_untaught_facts(tmp_path, command, monkeypatch):
+    monkeypatch.setattr("mindling.train.progress.SHORTEST_QUIZ", 60)  # However busy the machine is.
     rng = Random(0)
     facts = [(f"{a} {b}", " ".join(rng.sample(ENGLISH, 3))) for a in ENGLISH[:7] for b in ENGLISH[7:]]
     rng.shuffle(facts)

@@ -1,16 +1,18 @@
 """What the simulated card catches, and what it counts."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from cards import has_real_card, why_no_card
 from simulated_cuda import building
-from support import mindling
+from support import mindling, tiny_model
 from updates import MICRO_BATCHES, updater_for
 
 from mindling.model import gpt
 from mindling.model.config import PRESETS
+from mindling.train.checkpoint.average import WeightAverage
 from mindling.train.optim.muon import orthogonalise
 from mindling.train.options import PretrainOptions
 
@@ -82,6 +84,21 @@ def test_the_launches_and_waits_of_an_update(simulated, optimizer, cuda_graphs, 
     assert waited.total() == waits, waited
     assert 0.8 * most_launches < launched.total() <= most_launches, launched
     assert launched["graph"] == cuda_graphs * len(MICRO_BATCHES)
+
+
+def counts_of_averaging():
+    import simulated_card
+
+    progress = SimpleNamespace(now=SimpleNamespace(averaged_share=0.0), share=0.1, stepped=True)
+    average = WeightAverage(tiny_model().to("cuda"), progress, is_wanted=True)
+    with simulated_card.counting() as counts:
+        average.update()
+    return counts.launches.total(), counts.waits.total()
+
+
+@pytest.mark.gpu
+def test_averaging_the_weights_is_one_launch_and_no_wait(simulated):
+    assert simulated.call(counts_of_averaging) == (1, 0)
 
 
 def orthogonalised_on(capability, matrices):

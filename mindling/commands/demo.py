@@ -37,6 +37,7 @@ def main(args: Sequence[str]) -> None:
     start = time.monotonic()
 
     from mindling.plan.running import run_plan
+    from mindling.train.report.verdict import read_verdict
 
     folder = options.out_dir or new_folder()
     if folder.exists() and any(folder.iterdir()):
@@ -51,6 +52,8 @@ def main(args: Sequence[str]) -> None:
     print(f"That took {time.monotonic() - start:.0f} seconds. The model knows only the sample's small world.")
     print(f"Its curves and replies are in {report}.")
     print(f"To go on chatting:\n\n  {shell_command([*this_command(), 'chat', '--model', str(chat)])}")
+    if (verdict := read_verdict(chat)) and verdict.is_poor:
+        return
     install = "" if serve.is_installed() else f"  {serve.install_command(this_python())}\n"
     print(f"\nOr in a browser:\n\n{install}  {shell_command([*this_command(), 'serve', '--model', str(chat)])}")
 
