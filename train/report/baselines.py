@@ -120,7 +120,7 @@ class Lookup:
         similarities = np.zeros(len(self.known))
         for run, weight in self._unit_vector(_runs_in(question.text)).items():
             similarities[list(self.index[run])] += weight * np.fromiter(self.index[run].values(), float)
-        return self.known[similarities.argmax()].answers[0]
+        return self.known[int(similarities.argmax())].answers[0]
 
     def _unit_vector(self, counts: Counter[str]) -> dict[str, float]:
         weights = {run: count * self.rarity[run] for run, count in counts.items() if run in self.rarity}
