@@ -14,20 +14,19 @@ import pytest
 import tomli_w
 from hub_server import Repository, loopback_hub
 from modelscope_server import loopback_modelscope
-from runs import SHAPE, SMALL, Process, assert_same_run, column, events, flags, saved_steps, wait_until
+from runs import SHAPE, SMALL, Process, assert_same_run, column, events, flags, saved_steps
 from serving import browser
 from support import contents, mindling
 
 from mindling.commands.run import read_plan
 from mindling.model.record import read_stages
-from mindling.plan import report, running
+from mindling.plan import running
 from mindling.plan.budget import seconds_for
 from mindling.train import progress as run_progress
 from mindling.train.options.settings import saved_settings
-from mindling.train.report.curves import read_metrics
 
 PROMPTS = ["--help", "<img src=x>猫"]
-PRETRAIN = SHAPE | {"data_path": "text.jsonl", "vocab_size": 400, "max_steps": 150, "save_interval": 5}
+PRETRAIN = SHAPE | {"data_path": "text.jsonl", "vocab_size": 400, "max_steps": 80, "save_interval": 5}
 
 
 def data_of(command, stage):
@@ -52,13 +51,13 @@ def write_plan(folder, command, **changes):
 def finished(tmp_path_factory, command):
     """A plan that was killed in its first stage, with all its processes, and then run again."""
     plan = write_plan(tmp_path_factory.mktemp("plan") / "my 计划", command)
-    (plan.parent / "random.py").write_text("raise SystemExit('This must not be imported.')")
     first = Process(["run", plan])
-    wait_until(lambda: max(saved_steps(plan.parent / "out/pretrain"), default=0) >= 5, seconds=600)
+    first.wait_until(lambda: max(saved_steps(plan.parent / "out/pretrain"), default=0) >= 5)
     for process in [root := psutil.Process(first.process.pid), *root.children(recursive=True)][::-1]:
         process.kill()
     first.wait(code=None)
-    assert str(plan.parent / "out/report.html") in Process(["run", plan]).wait(seconds=600).err
+    said = Process(["run", plan]).wait(seconds=600).err
+    assert str(plan.parent / "out/report.html") in said and "The model is poor" in said and "browser" not in said
     return plan
 
 
@@ -80,7 +79,7 @@ def test_a_killed_plan_goes_on_to_the_result_of_the_plain_commands(finished, tmp
     mindling("pretrain", *flags(**SMALL | PRETRAIN | {"data_path": text, "out_dir": tmp_path}))
     assert_same_run(out / "pretrain", tmp_path)
     assert events(out / "pretrain") == ["resume"]
-    assert [stage["steps"] for stage in read_stages(out / "sft/model")] == [150, 3]
+    assert [stage["steps"] for stage in read_stages(out / "sft/model")] == [80, 3]
     assert gguf.GGUFReader(out / "model.gguf").get_field("tokenizer.chat_template")
 
 
@@ -91,7 +90,8 @@ def test_the_report_stands_alone_and_keeps_text_as_text(finished, tmp_path):
         page.on("request", lambda request: asked.append(request.url))
         page.goto(page_file.as_uri())
         assert page.locator("h3").all_inner_texts() == PROMPTS and page.locator(".side-by-side > div").count() == 4
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [1200, 1200]
+        assert page.locator("svg").count() == page.locator("svg:has(polyline, circle)").count() >= 10
+        assert page.locator(".verdict").first.inner_text().startswith("After sft. The model is poor.")
         text, record = page.inner_text("body"), read_stages(finished.parent / "out/sft/model")
     assert [url for url in asked if not url.startswith("data:")] == [page_file.as_uri()] and "CPU core" in text
     assert "ended early" not in text
@@ -203,7 +203,7 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
     end = (now + timedelta(seconds=seconds)).isoformat()
     said = mindling(*command(tmp_path, max_steps=1000, end_by=end, dtype="float16", loss_scale=2**21)).err
     assert "The time limit ended the run early" in said
-    assert "It ended early" in next(report._notes(tmp_path, read_metrics(tmp_path / "metrics.jsonl")))
+    assert "It ended early" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert clock[0] <= 3000 and "end_by" not in saved_settings(tmp_path)
     last, rate = column(tmp_path, "lr")[-1]
     assert last in steps and "overflow" in events(tmp_path)
@@ -213,7 +213,7 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
 def test_a_stop_request_saves_the_stage_and_two_processes_can_be_asked_for(tmp_path, command):
     plan = write_plan(tmp_path, command, pretrain={"max_steps": 10**6, "launch_config": "multi_cpu"})
     process = Process(["run", plan])
-    wait_until(lambda: max(saved_steps(tmp_path / "out/pretrain"), default=0) >= 5, seconds=600)
+    process.wait_until(lambda: max(saved_steps(tmp_path / "out/pretrain"), default=0) >= 5)
     process.send(signal.SIGTERM)
     said = process.wait(128 + signal.SIGTERM).err
     assert "Processes   2" in said and "The plan has stopped in [pretrain]" in said

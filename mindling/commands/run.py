@@ -49,24 +49,26 @@ def main(args: Sequence[str]) -> None:
     content = read_toml(file) if file.is_file() else tomllib.loads(built_in_text(options.plan))
     folder = file.parent if file.is_file() else Path()
     out_dir = options.out_dir and str(options.out_dir.expanduser().absolute() if folder != Path() else options.out_dir)
-    given = {
-        key: value
-        for key, value in {"out_dir": out_dir, "max_minutes": options.max_minutes}.items()
-        if value is not None
-    }
+    overrides = {"out_dir": out_dir, "max_minutes": options.max_minutes}
+    given = {key: value for key, value in overrides.items() if value is not None}
     again = shell_command(["mindling", "run", options.plan, *(f"--{key}={value}" for key, value in given.items())])
 
     with chdir(folder):  # A plan's paths are relative to it.
         plan = read_plan(file.name, content | given)
 
         from mindling.plan.running import run_plan
+        from mindling.train.report.verdict import read_verdict
 
         report = run_plan(plan, again, redo=options.redo, dry_run=options.dry_run, started=started)
         last = [step.result for step in plan.steps if step.trains and step.result][-1:]
     if not options.dry_run:
         say("\nThe plan has finished.")
         for model in last:
-            say(f"To try its model in a browser: {shell_command(['mindling', 'serve', '--model', folder / model])}")
+            if verdict := read_verdict(folder / model):
+                say("\n".join(verdict.sentences))
+            if not (verdict and verdict.is_poor):
+                serve = shell_command(["mindling", "serve", "--model", folder / model])
+                say(f"To try its model in a browser: {serve}")
         say("Its report is:")
         print(folder / report)
 

@@ -12,6 +12,7 @@ import numpy as np
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.padding import PaddedExamples, group_examples
 from mindling.train.data.files.blocks import BlockIds, seeded
+from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import Example
 from mindling.train.data.rows.reader import Reader, Rows
 
@@ -44,6 +45,7 @@ class BatchMaker:
     max_seq_len: int
     held_out: Collection[int] = ()
     pin_memory: bool = False
+    fresh_windows: bool = False
 
     @property
     def pool_bytes(self) -> int:
@@ -62,7 +64,7 @@ class BatchMaker:
             self.reader.stream(ids, pool.rows)
             # Not batched: `datasets` would give each row a key as long as the keys of its whole batch.
             .filter(lambda item: not self.reader.is_held_out(item["record"], self.held_out))
-            .map(partial(self._encode, pool), batched=True, batch_size=None, remove_columns="record")
+            .map(partial(self._encode, pool, seed), batched=True, batch_size=None, remove_columns="record")
         )
         by_entry = {item["entry"]: item["examples"] for item in stream}
         groups = group_examples(list(chain(*by_entry.values())), self.batch_size, self.max_seq_len)
@@ -80,12 +82,14 @@ class BatchMaker:
         groups, pool = tokenized
         return replace(pool, batches=[Batch.of(group, self.max_seq_len, self.pin_memory) for group in groups])
 
-    def _encode(self, pool: Pool, items: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def _encode(self, pool: Pool, seed: tuple[int, ...], items: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """A whole pool's records become examples here, with one item for each entry of --data_path."""
-        entries, examples = sorted(set(items["entry"])), list[list[Example]]()
+        entries, examples, encode = sorted(set(items["entry"])), list[list[Example]](), self.reader.format.encode
+        if self.fresh_windows and isinstance(self.reader.format, Documents):
+            encode = partial(self.reader.format.encode, random=seeded(*seed, 1))
         for entry in entries:
             records = [record for record, its in zip(items["record"], items["entry"], strict=True) if its == entry]
-            encoded = self.reader.format.encode(records, self.tokenizer, self.max_seq_len)
+            encoded = encode(records, self.tokenizer, self.max_seq_len)
             pool.too_long.update(split=encoded.split, truncated=encoded.truncated, dropped=encoded.dropped)
             examples.append(encoded.examples)
         return {"entry": entries, "examples": examples}
