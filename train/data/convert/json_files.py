@@ -82,9 +82,9 @@ def _rows_of_table(table: Any) -> list[Any]:
         case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]
         case dict() if all(isinstance(each, dict) for each in table.values()):
-            columns = [list(column) for column in table.values()]
-            if columns and all(map(str.isdigit, columns[0])) and columns.count(columns[0]) == len(columns):
-                return [{name: column[index] for name, column in table.items()} for index in columns[0]]
+            numbers = dict.fromkeys(number for column in table.values() for number in column)
+            if numbers and all(map(str.isdigit, numbers)):
+                return [{name: column.get(number) for name, column in table.items()} for number in numbers]
             if all(map(str.isdigit, table)):
                 return list(table.values())
     return [table]

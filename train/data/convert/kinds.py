@@ -76,7 +76,7 @@ def kind_of(path: Path, name: str) -> str | None:
         return suffix
     if what := _first_match(NOT_DATA, head):
         raise MindlingError(f"{name} is {what}.")
-    return suffix if suffix in DOCUMENT_SUFFIXES else None
+    return suffix if suffix in DOCUMENT_SUFFIXES - {".doc", ".msg"} else None  # Those two may be plain text.
 
 
 def _first_match(patterns: dict[bytes, str], head: bytes) -> str | None:

@@ -179,7 +179,9 @@ def exchange_rows(lines: Iterable[str], notes: Notes) -> Rows:
                 yield row(parts), first
             parts, first = [line[label.end() :]], number
         elif not parts:
-            if line.strip():
+            if ANSWER.match(line):
+                yield bad_row("the answer has no question before it"), number
+            elif line.strip():
                 notes.remark("what stands above the first question is taken for a title")
         elif label := ANSWER.match(line):
             parts.append(line[label.end() :])

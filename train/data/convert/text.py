@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 import charset_normalizer
-import fsspec
 from charset_normalizer.utils import identify_sig_or_bom
+from fsspec.compression import compr
 
 from mindling.console import Progress
 from mindling.errors import MindlingError
@@ -29,8 +29,10 @@ def unpack(path: Path, name: str, compression: str, most_bytes: float = math.inf
     def chunks() -> Iterator[bytes]:
         try:
             # Not `fsspec.open`, which would take the brackets in a file's name for a glob.
-            with fsspec.filesystem("file").open(path, compression=compression) as file:
+            with path.open("rb") as packed, Progress(f"Unpacking {name}", path.stat().st_size) as progress:
+                file = compr[compression](packed, mode="rb")
                 while chunk := file.read(CHUNK_BYTES):
+                    progress.advance(packed.tell() - progress.done)
                     yield chunk
         except Exception as error:  # Each kind of compression has errors of its own.
             raise MindlingError(f"{name} is a truncated or damaged archive ({error}). Fetch it again.") from None
@@ -51,7 +53,7 @@ class TextFile:
         head = read_head(path)
         if marked := identify_sig_or_bom(head)[0]:
             return cls(path, name, codecs.lookup(marked).name)
-        has_zeros = b"\0" in head[:64]  # They are sound UTF-8, but no text has them.
+        has_zeros = head[:64].count(0) > 2  # They are sound UTF-8, but mean UTF-16 or a binary file.
         if requested and (has_zeros or not _is_utf8(path)):
             return cls(path, name, codecs.lookup(requested).name)
         if has_zeros:
@@ -97,7 +99,8 @@ class TextFile:
 def encoding_advice(sample: bytes) -> str:
     """A guess only words the refusal, and comes with a line by which the user can judge it."""
     usual = "Chinese Windows uses gb18030 or big5, and Western Windows cp1252."
-    if (match := charset_normalizer.from_bytes(sample).best()) is None:
+    match = charset_normalizer.from_bytes(sample).best()
+    if match is None or match.encoding in ("ascii", "utf_8"):
         return f"If it is text in another encoding, name that with --encoding: {usual}"
     guess = codecs.lookup(match.encoding).name
     line = max(str(match).splitlines()[:20], key=lambda line: sum(not char.isascii() for char in line), default="")
