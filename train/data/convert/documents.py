@@ -119,7 +119,7 @@ def _extract(content: bytes, name: str, suffix: str) -> Any:
         )
     import kreuzberg
 
-    config = kreuzberg.ExtractionConfig(
+    config = kreuzberg.ExtractionConfig(  # type: ignore[call-arg]
         use_cache=False,
         disable_ocr=True,
         extraction_timeout_secs=MOST_SECONDS,

@@ -1,6 +1,7 @@
 """Bytes into text. A file decodes exactly, or is refused with its line."""
 
 import codecs
+import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -69,12 +70,13 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """With Windows' and old Macs' line ends as \\n."""
         count, size = 0, self.path.stat().st_size
-        with self.path.open(encoding=self.encoding) as file, Progress(f"Converting {self.name}", size) as progress:
+        with self.path.open("rb") as raw, Progress(f"Converting {self.name}", size) as progress:
+            file = io.TextIOWrapper(raw, self.encoding)
             try:
                 while line := file.readline(MAX_ROW_BYTES):
                     count += line.endswith("\n")
                     if count % 1024 == 0:
-                        progress.advance(file.buffer.tell() - progress.done)
+                        progress.advance(raw.tell() - progress.done)
                     yield line
             except UnicodeError as error:
                 raise self._refusal(error, count) from None
