@@ -64,7 +64,8 @@ def test_an_install_holds_only_mindling_and_trains_outside_the_checkout(tmp_path
 def test_the_accepted_versions_hold_the_tested_ones_and_no_tokenizers_without_trainers():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     accepted = {each.name: each.specifier for each in map(Requirement, declared)}
-    tested = dict(line.split("==") for line in (ROOT / "requirements.txt").read_text().splitlines() if "==" in line)
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    tested = dict(line.partition(";")[0].split("==") for line in lines if "==" in line)
     assert {name for name, version in tested.items() if version in accepted[name]} == accepted.keys()
     assert "1.0.0" not in accepted["tokenizers"]
 

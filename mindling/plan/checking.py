@@ -17,6 +17,7 @@ from mindling.model.folder import load_model
 from mindling.plan.launching import launcher_words
 from mindling.plan.steps import Plan, Step
 from mindling.tokenizer.bpe import check_vocab_size
+from mindling.train.checkpoint.files import newest_whole, read_state
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import check_and_announce, reader_of
@@ -30,8 +31,9 @@ from mindling.train.options.settings import options_from
 from mindling.train.report.metrics import refuse_missing_trackers
 from mindling.train.rollout.rewards import Rewards
 from mindling.train.rollout.user_code import Tools, UserCode
-from mindling.train.run.data import RunData
+from mindling.train.run.data import WAS_MIGRATED, RunData
 from mindling.train.run.initial_model import load_teacher, model_to_pretrain, model_to_tune, student_of
+from mindling.train.run.migration import with_what_was_allowed
 
 # The weights in fp32, and two numbers for each in the optimizer.
 BYTES_A_WEIGHT, CHECKPOINT_COPIES = 4, 4
@@ -123,9 +125,21 @@ def _check_data(plan: Plan, step: Step, options: Any) -> None:
     if step.command == "tokenizer":
         check_and_announce(reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
     elif step.trains:
-        rows = rows_of(options)
+        rows_of(options)  # This refuses rewards and tools that cannot be loaded.
         if options.data_path or options.val_path:
-            RunData.open(options, rows).refuse_patience_without_held_out(options.patience)
+            open_data(step, options).refuse_patience_without_held_out(options.patience)
+
+
+def open_data(step: Step, options: TrainOptions) -> RunData:
+    """A stage that an earlier version began is not refused for what that version allowed."""
+    if (identity := saved_identity(step)) and identity.get(WAS_MIGRATED, True):
+        options = with_what_was_allowed(options)
+    return RunData.open(options, rows_of(options))
+
+
+def saved_identity(step: Step) -> dict[str, Any]:
+    checkpoint = newest_whole(step.result, quiet=True) if step.trains and step.result else None
+    return read_state(checkpoint)["identity"] if checkpoint else {}
 
 
 def rows_of(options: TrainOptions) -> RowFormat[Any]:

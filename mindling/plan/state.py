@@ -11,7 +11,7 @@ from mindling.errors import MindlingError
 from mindling.manifest import file_digest
 from mindling.model.folder import load_model, weights_fingerprint
 from mindling.model.tensor_files import WEIGHT_FILES
-from mindling.plan.checking import naming, rows_of
+from mindling.plan.checking import naming, open_data, saved_identity
 from mindling.plan.ledger import PLACES, Entry, Ledger, is_same_place, settings_of
 from mindling.plan.steps import Step
 from mindling.tokenizer.bpe import Tokenizer
@@ -24,7 +24,6 @@ from mindling.train.data.rows.formats import AnyText
 from mindling.train.options.groups import ScheduleOptions
 from mindling.train.options.settings import options_from, saved_settings
 from mindling.train.progress import ResumeState, RunProgress
-from mindling.train.run.data import RunData
 from mindling.train.run.identity import CODE, INPUTS, MAY_CHANGE, code_files, data_digests, file_digests
 from mindling.train.run.migration import changes_in_files
 
@@ -143,7 +142,7 @@ def _updates_if_cut_short(step: Step) -> int | None:
 
 def recorded_inputs(step: Step) -> dict[str, Any]:
     """What a stage's own checkpoint says. Empty for any other step, and where there is no checkpoint."""
-    identity = _identity_of(step)
+    identity = saved_identity(step)
     return {name: identity[name] for name in (*INPUTS.values(), CODE) if name in identity}
 
 
@@ -177,15 +176,10 @@ def _present_files(step: Step) -> dict[str, Any]:
         return {}
     if options.val_path and not (_has_files(options.val_path) or as_hub_path(options.val_path)):
         return {}
-    reader = RunData.open(options, rows_of(options)).reader if has_data else None
+    reader = open_data(step, options).reader if has_data else None
     # The digests of an earlier version may differ although the files are as they were.
-    is_migrated = reader and step.result and changes_in_files(_identity_of(step), reader, step.result)
+    is_migrated = reader and step.result and changes_in_files(saved_identity(step), reader, step.result)
     return file_digests(options, None if is_migrated else reader)
-
-
-def _identity_of(step: Step) -> dict[str, Any]:
-    checkpoint = newest_whole(step.result, quiet=True) if step.trains and step.result else None
-    return read_state(checkpoint)["identity"] if checkpoint else {}
 
 
 def _exists(name: str) -> bool:

@@ -37,8 +37,8 @@ ROWS_CHECKED = 1000
 
 
 def with_what_was_allowed(options: TrainOptions) -> TrainOptions:
-    """Earlier versions skipped up to half of the rows, and any key with no role, without being asked to."""
-    return replace(options, max_skipped=max(options.max_skipped, 0.5), columns=(*options.columns, "ignore=*"))
+    """Earlier versions skipped bad rows, files of other kinds and keys with no role, without being asked to."""
+    return replace(options, max_skipped=1, columns=(*options.columns, "ignore=*"))
 
 
 def migrate(identity: Mapping[str, Any], reader: Reader, run: Path | None) -> Literal["same order", "new order"] | None:
