@@ -18,10 +18,14 @@ import tyro
 
 from benchmarks.corpus import Corpus, CorpusOptions, hardware, print_table
 
-OPEN = (
-    "import sys; from mindling.train.data.files.inputs import open_inputs, DataOptions;"
-    "open_inputs(sys.argv[1:], DataOptions())"
-)
+OPEN = """
+import sys
+from mindling.train.data.files.inputs import DataOptions, open_inputs
+from mindling.train.data.rows.checking import check_sources
+from mindling.train.data.rows.formats import read_as
+
+check_sources(read_as("pretrain", open_inputs(sys.argv[1:], DataOptions()), DataOptions())[1])
+"""
 Texts = Iterator[str]
 
 

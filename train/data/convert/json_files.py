@@ -92,10 +92,11 @@ def _rows_of_table(table: Any) -> list[Any]:
 
 def _parsed(file: TextFile, start: Callable[[Any], Any]) -> Iterator[tuple[Any, int]]:
     """What an ijson parser finds, each with the line where it begins. ijson counts no lines, so it is fed them."""
-    found, number, begins = ijson.sendable_list(), 0, 0
+    found, number, begins, is_new_line = ijson.sendable_list(), 0, 0, True
     parser = start(found)
     try:
-        for number, line in enumerate(file.lines(), start=1):
+        for line in file.lines():
+            number, is_new_line = number + is_new_line, line.endswith("\n")  # A very long one comes in parts.
             begins = begins or (number if line.lstrip().startswith("{") else 0)
             data = (NAN.sub("null", line) if "NaN" in line else line).lstrip("\ufeff").encode()
             for offset in range(0, len(data), PIECE_BYTES):
