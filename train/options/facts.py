@@ -21,7 +21,7 @@ class DataFacts:
     has_split: bool = False
     """Whether the data comes with a validation split."""
     wide_characters: int = 0
-    """How many different characters of several bytes, such as Chinese ones, come up more than once."""
+    """How many different characters of several bytes, such as Chinese ones, come up often."""
 
 
 @dataclass(frozen=True)

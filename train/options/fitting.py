@@ -83,7 +83,7 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
     values["fit"] = tuple(filter(options.is_open, fit))
     fitted = options.filled(**{name: value for name, value in values.items() if options.is_open(name)})
 
-    why = "all that the time can train" if not all(trial.is_trained for trial in trials if trial.is_filled) else None
+    why = "all that the run has time for" if not all(trial.is_trained for trial in trials if trial.is_filled) else None
     why = "as given" if len(trials) == 1 else why or "all that the text can fill"
     notes = [
         f"For {_amount(data)} of text{_within(seconds)}, the run chooses what was left open:",

@@ -38,6 +38,7 @@ from mindling.train.options.facts import DataFacts
 from mindling.train.run.migration import migrate, with_what_was_allowed
 
 FEWEST_PROBE_ROWS, MOST_PROBE_ROWS, PROBE_POSITIONS = 8, 32, 2048
+OFTEN = 10
 PIECE_BYTES = "size of a long document's pieces"
 WAS_MIGRATED, ORDER = "origin in an earlier version", "order of the data"
 # Each worker process tokenizes on several threads, and takes a few seconds to start.
@@ -156,7 +157,7 @@ class RunData:
         read = self.reader.read(blocks.sample(FIT_SAMPLE_BYTES))
         scale = len(blocks.in_order()) / len(blocks.sample(FIT_SAMPLE_BYTES))
         text = "".join(text for record in read.records for text in rows.texts(record))
-        wide = sum(count > 1 and not character.isascii() for character, count in Counter(text).items())
+        wide = sum(count * scale >= OFTEN and not character.isascii() for character, count in Counter(text).items())
         examples = rows.encode(read.records, tokenizer, max_seq_len).examples if tokenizer else []
         tokens = scale * sum(len(tokens.ids) for example in examples for tokens in example) if tokenizer else None
         has_split = bool(self.reader.inputs.validation)
