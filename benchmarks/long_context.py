@@ -23,7 +23,7 @@ def main() -> None:
     options = tyro.cli(Options, use_underscores=True)
     corpus, folder, long = Corpus.prepare(options), options.work_dir / "long-context", TRAINED * FACTOR
     shutil.rmtree(folder, ignore_errors=True)
-    data = ["pretrain", "--data_path", corpus.folder / "train.jsonl", "--config", "fast"]
+    data = ["pretrain", "--data_path", corpus.folder / "train.jsonl", "--config", "fast", "--no_fit_to_data"]
     new = ["--tokenizer", corpus.folder, "--preset", "tiny", "--max_seq_len", TRAINED, "--out_dir", folder / "short"]
     more = ["--model", folder / "short", "--max_seq_len", long, "--max_steps", 40, "--learning_rate", 1e-3]
     for flags in (new, [*more, "--rope_scaling_factor", FACTOR, "--out_dir", folder / "long"]):

@@ -38,7 +38,9 @@ def trial(options: Options, width: int, share: float, flags: str) -> tuple[float
         heads = ["--num_attention_heads", width // 32, "--num_key_value_heads", width // 64, "--max_seq_len", 128]
         data = ["--data_path", *options.data_path, "--tokenizer", options.work_dir / "tokenizer", "--epochs", share]
         quiet = ["--val_fraction", 0.005, "--eval_interval", 10**6, "--save_interval", 10**6, "--num_threads", 1]
-        rows, _ = ours.pretrain(options.work_dir / "run", [*shape, *heads, *data, *quiet, *flags.split()])
+        rows, _ = ours.pretrain(
+            options.work_dir / "run", [*shape, *heads, *data, *quiet, "--no_fit_to_data", *flags.split()]
+        )
         last = {name: value for row in rows for name, value in row.items()}
         results[key] = last["val_loss"], last["step"], last["tokens"]
         store.write_text(json.dumps(results, indent=1))

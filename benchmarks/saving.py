@@ -44,7 +44,7 @@ def main() -> None:
     shutil.rmtree(folder, ignore_errors=True)
     data = {"data_path": (str(corpus.folder / "train.jsonl"),), "tokenizer": str(corpus.folder), "out_dir": folder}
     sizes = {"batch_size": 1, "accumulation_steps": 1, "max_steps": SAVES + 1, "save_interval": 1, "val_fraction": 0}
-    pretrain(PretrainOptions(**data, **sizes))  # type: ignore[arg-type]
+    pretrain(PretrainOptions(**data, **sizes, fit_to_data=False))  # type: ignore[arg-type]
     print(f"{hardware()}\n")
     # The checkpoint of step 0 has no optimizer state yet.
     timings = {"The loop's pause": pauses, "Longest wait for Python's lock": locked_out, "Writing": writes}

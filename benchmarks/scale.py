@@ -63,7 +63,7 @@ def run(folder: Path, flags: list[object]) -> tuple[float, float]:
         return [row for row in read_metrics(metrics) if "loss" in row] if metrics.exists() else []
 
     before, started, first_row, peak = len(updates()), time.perf_counter(), 0.0, 0
-    process = psutil.Popen(pretrain_command(folder, flags), stderr=subprocess.DEVNULL)
+    process = psutil.Popen(pretrain_command(folder, [*flags, "--no_fit_to_data"]), stderr=subprocess.DEVNULL)
     while process.poll() is None:
         peak = max(peak, process.memory_info().rss)
         if not first_row and len(updates()) > before:

@@ -90,7 +90,9 @@ def teach_faq(notes: Path, faq: Path, folder: Path) -> None:
     from mindling.cli import main as mindling
 
     mindling(["pretrain", "--data_path", str(notes), "--out_dir", str(folder / "base"), "--resume"])
-    mindling(["sft", "--model", str(folder / "base"), "--data_path", str(faq), "--out_dir", str(folder / "chat"), "--resume"])
+    mindling(
+        ["sft", "--model", str(folder / "base"), "--data_path", str(faq), "--out_dir", str(folder / "chat"), "--resume"]
+    )
     verdict = read_verdict(folder / "chat")
     print(verdict.finding if verdict else "The run has no verdict.")
 

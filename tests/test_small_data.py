@@ -75,6 +75,11 @@ def test_only_a_run_with_no_limit_gets_a_deadline_and_a_long_limit_is_not_used_u
     assert fitted("--max_minutes", 1, size=1e7).options.epochs is None
 
 
+def test_given_steps_keep_their_size_unless_that_would_pass_over_the_text_too_often():
+    few, many = (fitted("--max_steps", steps, size=1e5).options for steps in (10, 1000))
+    assert (few.batch_size, many.batch_size, many.epochs) == (16, 3, None)
+
+
 @pytest.mark.parametrize(
     "given",
     [

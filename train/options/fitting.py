@@ -12,7 +12,7 @@ from typing import Any
 from mindling.model.config import PRESETS, SHAPE_FLAGS, ModelConfig
 from mindling.text import counted, duration
 from mindling.train.options.facts import DataFacts, MachineFacts, tokens_per_second
-from mindling.train.options.resolve import tokens_in_steps
+from mindling.train.options.resolve import USUAL_MICRO_BATCHES
 from mindling.train.options.settings import read_config
 from mindling.train.options.stages import PretrainOptions, SFTOptions, TrainOptions, TuneOptions
 
@@ -67,6 +67,9 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
         values["epochs"] = MOST_EPOCHS if machine.seconds else float(f"{epochs:.2g}")
     elif not has_length and not options.max_minutes:
         values["max_minutes"] = seconds / 60  # --end_by is not kept for a resume.
+    elif options.max_steps and not (options.epochs or machine.seconds):
+        positions = (options.accumulation_steps or USUAL_MICRO_BATCHES) * values["max_seq_len"]
+        values["batch_size"] = max(1, round(chosen.tokens / options.max_steps / positions))
 
     # 3. Each doubling of the passes calls for more splitting, and from six passes on for dropout too.
     doublings = math.log2(min(max(epochs, 1), 2 * MOST_EPOCHS))
@@ -147,12 +150,15 @@ def _trial(
     # A small model makes little use of what lies far back.
     context = options.max_seq_len
     if options.is_open("max_seq_len"):
-        context = min(context, 128 * round(shape.num_hidden_layers / 2 + 0.1))
+        context = min(context, 128 * math.ceil(shape.num_hidden_layers / 2))
     shape = replace(shape, vocab_size=vocabulary, max_position_embeddings=context)
 
     speed = tokens_per_second(shape, machine)
-    epochs = options.epochs or (math.inf if options.max_steps else MOST_EPOCHS)
-    tokens = min(speed * seconds, data_tokens * epochs, tokens_in_steps(options, context))
+    positions = (options.accumulation_steps or USUAL_MICRO_BATCHES) * options.batch_size * context
+    in_steps = (options.max_steps or math.inf) * positions
+    # Updates of a size that the user has given cannot shrink, to keep the steps within the useful passes.
+    is_fixed = options.max_steps and not options.is_open("batch_size")
+    tokens = min(speed * seconds, in_steps, data_tokens * (options.epochs or (math.inf if is_fixed else MOST_EPOCHS)))
     return _Trial(shape, speed, data_tokens, speed * seconds, tokens)
 
 

@@ -61,8 +61,6 @@ def resolve(
     in_time = math.inf
     if options.fit and machine.seconds:
         in_time = machine.seconds * tokens_per_second(shape, machine)
-    if options.fit_to_data and options.max_steps:
-        in_time = min(in_time, tokens_in_steps(options, options.max_seq_len))
 
     # 2. The size of an update. It decides which rows each update holds, so a resumed run keeps its own.
     if resumed:
@@ -198,12 +196,6 @@ def _fitted_settings(options: TrainOptions, updates: float, width: int) -> dict[
         "warmup_fraction": round(min(0.2, max(0.02, width / 40 / max(updates, 1))), 3),
     }
     return {name: value for name, value in settings.items() if name in options.fit}
-
-
-def tokens_in_steps(options: TrainOptions, max_seq_len: int) -> float:
-    """Where only the steps are given, the size of an update follows from the tokens, and they from it."""
-    steps, micro_batches = options.max_steps or math.inf, options.accumulation_steps or USUAL_MICRO_BATCHES
-    return steps * min(micro_batches * options.batch_size * max_seq_len, 1.2**2 * steps * max_seq_len / TUNED_SEQ_LEN)
 
 
 def _decay_against_reciting(rate: float, updates_an_epoch: float) -> float:
