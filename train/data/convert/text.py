@@ -1,6 +1,7 @@
 """Bytes into text. A file decodes exactly, or is refused with its line."""
 
 import codecs
+import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from pathlib import Path
 from typing import Self
 
 import charset_normalizer
-import fsspec
 from charset_normalizer.utils import identify_sig_or_bom
+from fsspec.compression import compr
 
 from mindling.console import Progress
 from mindling.errors import MindlingError
@@ -29,8 +30,10 @@ def unpack(path: Path, name: str, compression: str, most_bytes: float = math.inf
     def chunks() -> Iterator[bytes]:
         try:
             # Not `fsspec.open`, which would take the brackets in a file's name for a glob.
-            with fsspec.filesystem("file").open(path, compression=compression) as file:
+            with path.open("rb") as packed, Progress(f"Unpacking {name}", path.stat().st_size) as progress:
+                file = compr[compression](packed, mode="rb")
                 while chunk := file.read(CHUNK_BYTES):
+                    progress.advance(packed.tell() - progress.done)
                     yield chunk
         except Exception as error:  # Each kind of compression has errors of its own.
             raise MindlingError(f"{name} is a truncated or damaged archive ({error}). Fetch it again.") from None
@@ -51,7 +54,7 @@ class TextFile:
         head = read_head(path)
         if marked := identify_sig_or_bom(head)[0]:
             return cls(path, name, codecs.lookup(marked).name)
-        has_zeros = b"\0" in head[:64]  # They are sound UTF-8, but no text has them.
+        has_zeros = head[:64].count(0) > 2  # They are sound UTF-8, but mean UTF-16 or a binary file.
         if requested and (has_zeros or not _is_utf8(path)):
             return cls(path, name, codecs.lookup(requested).name)
         if has_zeros:
@@ -67,12 +70,13 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """With Windows' and old Macs' line ends as \\n."""
         count, size = 0, self.path.stat().st_size
-        with self.path.open(encoding=self.encoding) as file, Progress(f"Converting {self.name}", size) as progress:
+        with self.path.open("rb") as raw, Progress(f"Converting {self.name}", size) as progress:
+            file = io.TextIOWrapper(raw, self.encoding)
             try:
                 while line := file.readline(MAX_ROW_BYTES):
                     count += line.endswith("\n")
                     if count % 1024 == 0:
-                        progress.advance(file.buffer.tell() - progress.done)
+                        progress.advance(raw.tell() - progress.done)
                     yield line
             except UnicodeError as error:
                 raise self._refusal(error, count) from None
@@ -97,7 +101,8 @@ class TextFile:
 def encoding_advice(sample: bytes) -> str:
     """A guess only words the refusal, and comes with a line by which the user can judge it."""
     usual = "Chinese Windows uses gb18030 or big5, and Western Windows cp1252."
-    if (match := charset_normalizer.from_bytes(sample).best()) is None:
+    match = charset_normalizer.from_bytes(sample).best()
+    if match is None or match.encoding in ("ascii", "utf_8"):
         return f"If it is text in another encoding, name that with --encoding: {usual}"
     guess = codecs.lookup(match.encoding).name
     line = max(str(match).splitlines()[:20], key=lambda line: sum(not char.isascii() for char in line), default="")
