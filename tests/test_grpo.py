@@ -200,7 +200,8 @@ def test_an_epoch_asks_each_prompt_once_and_never_a_held_out_one(grpo, tmp_path)
     mindling(*grpo(reward=["noting"], max_steps=None, num_generations=2, max_new_tokens=1, eval_interval=99))
     seen = [json.loads(line) for line in (tmp_path / "seen.jsonl").read_text().splitlines()]
     asked = [prompt[0]["content"] for prompt, *_ in seen]
-    assert asked[:30] == asked[-30:] and sorted(asked[:30] + asked[30:-30:2]) == sorted(corpus(120, longest=4))
+    # At the end, the last weights and their average each get the held-out prompts.
+    assert 2 * asked[:30] == asked[-60:] and sorted(asked[:30] + asked[30:-60:2]) == sorted(corpus(120, longest=4))
     assert all(topic == "ab"[int(prompt[0]["content"].split()[-1][:-1]) % 2] for prompt, _, _, topic in seen)
 
 
