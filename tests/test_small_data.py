@@ -18,6 +18,7 @@ from mindling.train.options import STAGE_OPTIONS
 from mindling.train.options.facts import DataFacts, MachineFacts
 from mindling.train.options.fitting import fit_to_data
 from mindling.train.options.settings import parse_options, saved_settings
+from mindling.train.run.data import RunData
 
 LAPTOP, CARD = 2e11, 6e13
 LEVERS = {"dropout": 0.2, "token_splitting": 0.3, "fresh_windows": True, "embedding_decay": 0.1}
@@ -144,6 +145,14 @@ def test_a_fitted_run_says_what_it_chose_and_keeps_it_when_resumed_or_repeated(t
     mindling("pretrain", "--config", whole / "config.toml", "--out_dir", tmp_path / "repeated")
     assert_same_run(whole, resumed)
     assert_same_run(whole, tmp_path / "repeated")
+
+
+@pytest.mark.parametrize("books", [1, 2, 400])
+def test_the_amount_of_text_is_known_however_long_its_rows_are(tmp_path, books):
+    text = "河水 flows. " * (160_000 // books)
+    data = write_jsonl(tmp_path / "books.jsonl", [{"text": text}] * books)
+    facts = RunData.read(STAGE_OPTIONS["pretrain"](data_path=(str(data),)), Documents()).facts(None, 512)
+    assert (facts.bytes, facts.wide_characters) == (pytest.approx(books * len(text.encode()), rel=0.01), 2)
 
 
 def test_split_tokens_spell_the_same_text(tokenizer):

@@ -32,7 +32,7 @@ from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import Example, RowFormat
 from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_whole, refuse_if_all_held_out
 from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
-from mindling.train.data.rows.reader import Reader
+from mindling.train.data.rows.reader import Reader, Rows
 from mindling.train.options import TrainOptions
 from mindling.train.options.facts import DataFacts
 from mindling.train.run.migration import migrate, with_what_was_allowed
@@ -154,8 +154,10 @@ class RunData:
 
     def facts(self, tokenizer: Tokenizer | None, max_seq_len: int) -> DataFacts:
         blocks, rows = self.reader.blocks, self.reader.format
-        read = self.reader.read(blocks.sample(FIT_SAMPLE_BYTES))
-        scale = len(blocks.in_order()) / len(blocks.sample(FIT_SAMPLE_BYTES))
+        # No line may begin in a sample's blocks, where the rows are whole books.
+        samples = map(self.reader.read, blocks.cut(blocks.shuffled(0), FIT_SAMPLE_BYTES))
+        read = next((each for each in samples if each.records), Rows())
+        scale = blocks.total_bytes / max(read.size_bytes, 1)
         text = "".join(text for record in read.records for text in rows.texts(record))
         wide = sum(count * scale >= OFTEN and not character.isascii() for character, count in Counter(text).items())
         examples = rows.encode(read.records, tokenizer, max_seq_len).examples if tokenizer else []
