@@ -29,6 +29,7 @@ SHAPE = {
     "num_key_value_heads": 1,
     "intermediate_size": 64,
 }
+ENDLESS = {"max_steps": 10**6, "no_compile": True}  # Left to itself, so long a run would first compile.
 PATIENCE = 180
 
 

@@ -5,6 +5,7 @@ import importlib
 import re
 import runpy
 import shlex
+from urllib.parse import unquote
 
 import pytest
 from accelerate.commands.launch import launch_command_parser
@@ -68,7 +69,7 @@ def test_the_options_page_is_up_to_date():
 @each_page
 def test_links_resolve(page):
     for link in links(page):
-        file, _, anchor = link.partition("#")
+        file, _, anchor = unquote(link).partition("#")
         target = page.parent / file if file else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link

@@ -40,7 +40,7 @@ def work_in(folder, patch):
 
 
 def run(plan, *flags, code=0):
-    Path("plan.toml").write_text(tomli_w.dumps(SMALL | plan), encoding="utf-8")
+    Path("plan.toml").write_text(tomli_w.dumps(SMALL | {"max_seq_len": 96} | plan), encoding="utf-8")
     return mindling("run", "plan.toml", *flags, code=code).err
 
 

@@ -210,7 +210,7 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
 
 
 def test_a_stop_request_saves_the_stage_and_two_processes_can_be_asked_for(tmp_path, command):
-    plan = write_plan(tmp_path, command, pretrain={"max_steps": 10**6, "launch_config": "multi_cpu"})
+    plan = write_plan(tmp_path, command, pretrain={"max_steps": 10**6, "compile": False, "launch_config": "multi_cpu"})
     process = Process(["run", plan])
     process.wait_until(lambda: max(saved_steps(tmp_path / "out/pretrain"), default=0) >= 5)
     process.send(signal.SIGTERM)

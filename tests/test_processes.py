@@ -8,6 +8,7 @@ import pytest
 import runs
 import torch
 from runs import (
+    ENDLESS,
     Process,
     assert_same_run,
     column,
@@ -33,7 +34,9 @@ def alone(tmp_path_factory, command):
     return run
 
 
+@pytest.mark.slow
 def test_two_processes_make_the_updates_of_one(tmp_path, command, alone):
+    """Not forked, since a process can also hang as Python shuts down."""
     output = launch("multi_cpu", command(tmp_path, **SETTINGS)[1:])
     assert output.count("Processes   2") == 1
     assert "2 accumulation steps" in output
@@ -92,7 +95,7 @@ def test_all_ranks_follow_one_that_overflows_or_sees_a_nan(tmp_path, command):
 
 @pytest.mark.parametrize(("plan", "message"), [({"kill_at": 3}, "SIGKILL"), ({"most_rows": 0}, "--batch_size")])
 def test_when_one_rank_fails_all_stop(tmp_path, command, plan, message):
-    words = [json.dumps(plan | {"rank": 1}), *command(tmp_path, max_steps=10**6)]
+    words = [json.dumps(plan | {"rank": 1}), *command(tmp_path, **ENDLESS)]
     assert message in fork_launcher("multi_cpu", words, script=FAULTS).wait(code=1).err
 
 

@@ -5,7 +5,7 @@ import shutil
 import signal
 
 import pytest
-from runs import Process, assert_same_run, column, events, saved_steps, start_launcher, wait_until
+from runs import ENDLESS, Process, assert_same_run, column, events, saved_steps, start_launcher, wait_until
 from support import corpus, mindling, write_jsonl
 
 from mindling.tokenizer.bpe import Tokenizer
@@ -148,7 +148,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(tmp_path, command, n
 
 def test_sigterm_to_the_launcher_saves_too(tmp_path, command):
     launcher = start_launcher(
-        "multi_cpu", command(tmp_path, max_steps=10**6, save_interval=10**6, eval_interval=10**6)[1:]
+        "multi_cpu", command(tmp_path, save_interval=10**6, eval_interval=10**6, **ENDLESS)[1:]
     )
     wait_until(lambda: has_trained(tmp_path))
     launcher.terminate()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from runs import Process, assert_same_run, column, plotted, rows, run_ranks, saved_steps
+from runs import ENDLESS, Process, assert_same_run, column, plotted, rows, run_ranks, saved_steps
 from safetensors.torch import load_file
 from support import mindling
 
@@ -63,7 +63,7 @@ def open_paths(descriptor):
 
 
 def test_a_failed_write_ends_every_process_long_before_the_next_save(tmp_path, command):
-    words = command(tmp_path, max_steps=10**6, save_interval=100, val_fraction=0, batch_size=1)
+    words = command(tmp_path, save_interval=100, val_fraction=0, batch_size=1, **ENDLESS)
     first, _ = run_ranks(words, code=2, disk_full_at=99, rank=0)
     assert "free some space" in first.err
     assert "Traceback" not in first.err
