@@ -1,24 +1,26 @@
 """Settings that follow the data, the length of the run and the model's width."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from runs import Process, assert_same_run, column
 from support import corpus, mindling, write_jsonl
 
-from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
+from mindling.model.config import EXPERT_FLAGS, PRESETS, SHAPE_FLAGS
 from mindling.train.options import STAGE_OPTIONS
-from mindling.train.options.resolve import DataFacts, MachineFacts, ModelFacts, Resumed, UpdateSize, resolve
+from mindling.train.options.facts import DataFacts, MachineFacts
+from mindling.train.options.resolve import Resumed, UpdateSize, resolve
 from mindling.train.options.settings import KEPT_ON_RESUME, parse_options, read_toml, with_settings
 
 NO_SIZE = {"batch_size": None, "accumulation_steps": None}
 
 
 def resolved(*flags, stage="pretrain", tokens=1e9, width=512, processes=1, device="cpu", resumed=None):
-    options = parse_options(STAGE_OPTIONS[stage], ["--data_path", "x", *map(str, flags)])
-    machine = MachineFacts(device, processes, "float32", threads=2, tokenizer_threads=2)
-    return resolve(options, DataFacts(int(4 * tokens), tokens), ModelFacts(width, 26_000_000), machine, resumed)
+    options = parse_options(STAGE_OPTIONS[stage], ["--data_path", "x", "--no_fit_to_data", *map(str, flags)])
+    machine = MachineFacts(device, processes, "float32", 2, 2, 1e11, options.max_minutes and 60 * options.max_minutes)
+    shape = replace(PRESETS["26m"], hidden_size=width)
+    return resolve(options, DataFacts(4 * tokens, tokens=tokens), shape, machine, resumed)
 
 
 def fast(*flags, **facts):
@@ -79,7 +81,7 @@ def test_a_resumed_run_keeps_its_micro_batches_on_more_processes():
 
 def test_a_new_flag_cannot_change_on_resume_unless_it_is_allowed_to():
     """Each of these goes into a checkpoint's identity. If a new flag is harmless, add it to MAY_CHANGE_ON_RESUME."""
-    examples = {"seed", "max_seq_len", "batch_size", "text_key", "columns", "data_weights"}
+    examples = {"seed", "max_seq_len", "batch_size", "text_key", "columns", "data_weights", "fresh_windows"}
     state = {"optimizer", "lora_rank", "lora_alpha", "lora_targets", "rope_scaling_factor", "preset"}
     assert {*examples, *state, *SHAPE_FLAGS, *EXPERT_FLAGS} == KEPT_ON_RESUME
 
@@ -169,10 +171,9 @@ def test_the_default_batch_size_is_a_change_too_once_it_is_typed(tmp_path, comma
     mindling(*words, "--resume", "--epochs", 0.03)
 
 
-def test_too_few_updates_are_announced_beforehand(tmp_path, command):
+def test_the_advice_on_too_few_updates_can_be_followed(tmp_path, command):
     rows = [{"prompt": text, "completion": "the cat"} for text in corpus(20, longest=4)]
     words = command(tmp_path / "run", "sft", data_path=write_jsonl(tmp_path / "d.jsonl", rows), lora_rank=2, **NO_SIZE)
-    before, _, _ = mindling(*words).err.partition("step 1,")
-    advice = re.search(r"too few updates.*(--epochs) (\d+)", before).groups()
-    assert "too few" not in mindling(*words, "--out_dir", tmp_path / "longer", *advice).err
-    assert column(tmp_path / "longer", "loss")[-1][0] >= 100
+    assert "with a higher --epochs" in mindling(*words, "--epochs", 1).err
+    mindling(*words, "--resume", "--epochs", 2)
+    assert column(tmp_path / "run", "epoch")[-1][1] == 2

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mindling.train.augment import Augmenter
+from mindling.train.checkpoint.average import WeightAverage
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.data.batching.source import GlobalBatch, UpdateSource
 from mindling.train.guard.recovery import Recovery
@@ -11,18 +13,22 @@ from mindling.train.optim.schedule import set_rate
 from mindling.train.progress import RunProgress
 from mindling.train.report.evaluation import Evaluator
 from mindling.train.report.reporter import Reporter
+from mindling.train.result import ResultChooser
 from mindling.train.update import WeightUpdater
 
 
 @dataclass
 class TrainingLoop:
     source: UpdateSource  # Hands out the batches.
+    augmenter: Augmenter  # Varies them, in a run that goes over its data many times.
     updater: WeightUpdater  # Turns a batch into a change of the weights.
     progress: RunProgress  # Counts steps, epochs and time, and so knows the learning rate.
+    average: WeightAverage  # Keeps a running average of the weights, which is often better than the latest.
     recovery: Recovery  # Notices when training has blown up, and goes back to a checkpoint.
-    reporter: Reporter  # Writes the progress bar and metrics.jsonl.
+    reporter: Reporter  # Writes the progress bar, metrics.jsonl and report.html.
     evaluator: Evaluator  # Measures the model on rows that it does not train on.
     checkpointer: Checkpointer  # Saves, in the background.
+    result: ResultChooser  # At the end, picks the weights that are worth using, and judges them.
     stop: StopRequest  # Remembers a Ctrl-C.
 
     def run(self) -> None:
@@ -35,6 +41,7 @@ class TrainingLoop:
                 self.source.seek(self.progress.now.data)
         self.recovery.refuse_empty_run()
         self.evaluator.evaluate()
+        self.result.deliver()
         self.checkpointer.finish()
 
     def learn_from_next_batch(self) -> Divergence | None:
@@ -45,10 +52,11 @@ class TrainingLoop:
             if batch.count:
                 # The schedule's learning rate, lowered a little by each rollback.
                 set_rate(self.updater.optimizer, self.progress.rate_factor(batch) * self.recovery.rate_factor)
-                result = self.updater.update(batch.micro_batches, batch.count)
+                result = self.updater.update(self.augmenter.micro_batches(batch, self.progress.share), batch.count)
                 if divergence := self.recovery.judge_update(batch, result):
                     return divergence
             self.progress.advance(batch, result.sums if result and result.applied else None)
+        self.average.update()
         self.reporter.log(batch, result)
         return None
 

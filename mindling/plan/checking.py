@@ -17,23 +17,24 @@ from mindling.model.folder import load_model
 from mindling.plan.launching import launcher_words
 from mindling.plan.steps import Plan, Step
 from mindling.tokenizer.bpe import check_vocab_size
+from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.rows.chats import Chats
+from mindling.train.data.rows.checking import check_and_announce, reader_of
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import RowFormat
 from mindling.train.data.rows.formats import AnyText, holds_chats
 from mindling.train.data.rows.preferences import Preferences
-from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.tasks import Tasks
 from mindling.train.options import DistillOptions, GRPOOptions, PretrainOptions, TrainOptions, TuneOptions
 from mindling.train.options.settings import options_from
-from mindling.train.report.trackers import refuse_missing_trackers
+from mindling.train.report.metrics import refuse_missing_trackers
 from mindling.train.rollout.rewards import Rewards
 from mindling.train.rollout.user_code import Tools, UserCode
 from mindling.train.run.data import RunData
 from mindling.train.run.initial_model import load_teacher, model_to_pretrain, model_to_tune, student_of
 
 # The weights in fp32, and two numbers for each in the optimizer.
-BYTES_A_WEIGHT, CHECKPOINT_COPIES = 4, 3
+BYTES_A_WEIGHT, CHECKPOINT_COPIES = 4, 4
 
 
 def check_plan(plan: Plan, to_run: Sequence[Step], begun: Sequence[Step]) -> None:
@@ -107,12 +108,12 @@ def _count_weights(plan: Plan, step: Step, options: Any, known: dict[str, int]) 
 def _bytes_needed(step: Step, options: Any, weights: int) -> int:
     if not step.trains:
         return BYTES_A_WEIGHT * weights
-    # Beside the newest checkpoints, there are the best one and the one being written. Then come model/ and best/,
+    # Beside the newest checkpoints, there are the best one and the one being written. Then comes model/,
     # and perhaps a copy of the starting model.
     is_adapter = isinstance(options, TuneOptions) and options.lora_rank
     checkpoints = 0 if is_adapter else CHECKPOINT_COPIES * (options.keep_checkpoints + 2)
     written = sum(file.stat().st_size for file in options.out_dir.rglob("*.safetensors"))
-    return int(max(0, BYTES_A_WEIGHT * weights * (checkpoints + 3) - written))
+    return int(max(0, BYTES_A_WEIGHT * weights * (checkpoints + 2) - written))
 
 
 def _check_data(plan: Plan, step: Step, options: Any) -> None:
@@ -120,7 +121,7 @@ def _check_data(plan: Plan, step: Step, options: Any) -> None:
         if plan.out_dir.resolve().is_relative_to(Path(name).expanduser().resolve()):
             raise MindlingError(f"out_dir lies inside {name}, and would be read as data. Put it elsewhere.")
     if step.command == "tokenizer":
-        Reader.open(options.data_path, AnyText(options.text_key), options).check()
+        check_and_announce(reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
     elif step.trains:
         rows = rows_of(options)
         if options.data_path or options.val_path:

@@ -19,13 +19,14 @@ from mindling.train.checkpoint.files import newest_whole, read_state
 from mindling.train.data.files.hub import as_hub_path
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.paths import list_files
+from mindling.train.data.rows.checking import reader_of
 from mindling.train.data.rows.formats import AnyText
-from mindling.train.data.rows.reader import Reader
 from mindling.train.options.groups import ScheduleOptions
 from mindling.train.options.settings import options_from, saved_settings
 from mindling.train.progress import ResumeState, RunProgress
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import CODE, INPUTS, MAY_CHANGE, code_files, data_digests, file_digests
+from mindling.train.run.migration import changes_in_files
 
 # These change nothing in a result, so a step that has one need not be run again for them.
 ABOUT_THE_LOGS = {"log_interval", "save_interval", "keep_checkpoints", "wandb_project"}
@@ -142,8 +143,7 @@ def _updates_if_cut_short(step: Step) -> int | None:
 
 def recorded_inputs(step: Step) -> dict[str, Any]:
     """What a stage's own checkpoint says. Empty for any other step, and where there is no checkpoint."""
-    checkpoint = newest_whole(step.result, quiet=True) if step.trains and step.result else None
-    identity = read_state(checkpoint)["identity"] if checkpoint else {}
+    identity = _identity_of(step)
     return {name: identity[name] for name in (*INPUTS.values(), CODE) if name in identity}
 
 
@@ -171,13 +171,21 @@ def _present_files(step: Step) -> dict[str, Any]:
         if not has_data:
             return {}
         options = step.kind(**step.values)
-        return data_digests(Reader.of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
+        return data_digests(reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
     options = options_from(step.kind, step.values)
     if not all(file.is_file() for file in code_files(options)):
         return {}
     if options.val_path and not (_has_files(options.val_path) or as_hub_path(options.val_path)):
         return {}
-    return file_digests(options, RunData.open(options, rows_of(options)).reader if has_data else None)
+    reader = RunData.open(options, rows_of(options)).reader if has_data else None
+    # The digests of an earlier version may differ although the files are as they were.
+    is_migrated = reader and step.result and changes_in_files(_identity_of(step), reader, step.result)
+    return file_digests(options, None if is_migrated else reader)
+
+
+def _identity_of(step: Step) -> dict[str, Any]:
+    checkpoint = newest_whole(step.result, quiet=True) if step.trains and step.result else None
+    return read_state(checkpoint)["identity"] if checkpoint else {}
 
 
 def _exists(name: str) -> bool:

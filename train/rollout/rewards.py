@@ -21,8 +21,7 @@ from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.turns import Message, body_of
 from mindling.train.data.batching.source import SourceError
 from mindling.train.data.files.inputs import open_inputs
-from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_sources
-from mindling.train.data.rows.reader import Reader
+from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_sources, reader_of
 from mindling.train.data.rows.tasks import Task, Tasks
 from mindling.train.options import GRPOOptions
 from mindling.train.options.settings import saved_settings
@@ -130,7 +129,7 @@ def sample_tasks(options: GRPOOptions) -> list[Task]:
     """By these it is judged which reward suits the answers, and which can never be earned."""
     if not options.data_path:
         return [Tasks().parse(row) for row in sample_rows("grpo")]
-    reader = Reader.of(open_inputs(options.data_path, options), Tasks(passes_keys_on=True), options)
+    reader = reader_of(open_inputs(options.data_path, options), Tasks(passes_keys_on=True), options)
     check_sources(reader)
     return list(reader.sample(FIT_SAMPLE_BYTES))
 

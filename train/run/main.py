@@ -1,11 +1,11 @@
 """Running a stage from its start to its end. Everything that can be refused is refused first."""
 
 import os
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import PartialState
 
@@ -13,8 +13,11 @@ from mindling.console import Progress, say
 from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_step
+from mindling.model.record import read_stages
 from mindling.model.recording import recordable_stream
 from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.augment import Augmenter
+from mindling.train.checkpoint.average import WeightAverage
 from mindling.train.checkpoint.checkpointer import Checkpointer
 from mindling.train.checkpoint.files import read_state
 from mindling.train.checkpoint.results import ModelWriter, result_step
@@ -23,39 +26,29 @@ from mindling.train.data.batching.lanes import LanePosition
 from mindling.train.data.batching.source import DataPosition, SourceError
 from mindling.train.guard.recovery import Recovery
 from mindling.train.guard.signals import StopRequest, resume_command
-from mindling.train.hardware import cpu, speed
+from mindling.train.hardware import cpu
 from mindling.train.hardware.memory import refuse_to_swap
-from mindling.train.hardware.precision import Precision, choose_dtype
+from mindling.train.hardware.precision import Precision
 from mindling.train.hardware.processes import build_accelerator, joined, on_first_process, refuse_unsupported
 from mindling.train.hardware.runner import explained_out_of_memory
 from mindling.train.loop import TrainingLoop
+from mindling.train.objectives import Objective
 from mindling.train.objectives.routing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import TrainOptions
-from mindling.train.options.resolve import (
-    DataFacts,
-    MachineFacts,
-    ModelFacts,
-    Resolved,
-    Resumed,
-    UpdateSize,
-    leaves_batch_size_open,
-    resolve,
-)
-from mindling.train.options.settings import saved_settings
+from mindling.train.options.resolve import leaves_batch_size_open
 from mindling.train.progress import ResumeState, RunProgress
-from mindling.train.report.evaluation import Evaluator
-from mindling.train.report.held_out import HeldOut, HeldOutBatches, measure_together
-from mindling.train.report.metrics import Metrics
+from mindling.train.report.baselines import BYTES_READ, Baselines
+from mindling.train.report.evaluation import Evaluator, HeldOut, HeldOutBatches, measure_together
+from mindling.train.report.metrics import Metrics, refuse_missing_trackers, trackers
 from mindling.train.report.reporter import Reporter
 from mindling.train.report.samples import ChosenSamples, Sample
-from mindling.train.report.trackers import refuse_missing_trackers, trackers
+from mindling.train.result import ResultChooser
+from mindling.train.run import choosing, summary
 from mindling.train.run import folder as run_folder
-from mindling.train.run import summary
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
 from mindling.train.run.initial_model import InitialModel, own_tokenizer
-from mindling.train.run.length import fitted_to_rows
 from mindling.train.run.stage import Stage
 from mindling.train.update import WeightUpdater
 
@@ -78,27 +71,26 @@ def run_stage(stage: Stage) -> Path:
     earlier = run_folder.earlier_run(stage.options)
     initial = run_folder.initial_model_of(stage, earlier)
     if not stage.options.data_path:
-        summary.announce_built_in_rows(initial.settings.get("preset"))
-    data = RunData.open(stage.options, stage.rows, stage.built_in_rows, earlier.identity if earlier else None)
-    data.refuse_patience_without_held_out(stage.options.patience)
-    if earlier is None:
-        stage, initial = fitted_to_rows(stage, initial, data)
+        say("Without --data_path, this run uses the built-in sample of generated Chinese and English.")
+    data = RunData.read(stage.options, stage.rows, stage.built_in_rows, earlier.identity if earlier else None)
 
-    with (
-        joined(device) as processes,
-        run_folder.opened(stage.options) as (folder, checkpoint),
-        recordable_stream(processes.device, wanted=bool(stage.options.cuda_graphs)),
-        explained_out_of_memory(),
-    ):
+    with joined(device) as processes, explained_out_of_memory(), ExitStack() as stack:
         cpu.use_cores(stage.options.num_threads, processes.device)
         refuse_to_swap(processes.device)
+
+        # 3. Choose whatever the settings leave open: first what suits the data, then, with a tokenizer, the rest.
+        saved = earlier.config if earlier else {}
+        machine = choosing.measure_machine(stage.options, initial.shape.hidden_size, saved)
+        if earlier is None:
+            stage, initial = choosing.fitted_to_data(stage, initial, data, machine)
+        data.prepared(stage.options).refuse_patience_without_held_out(stage.options.patience)
+        folder, checkpoint = stack.enter_context(run_folder.opened(stage.options))
+        stack.enter_context(recordable_stream(processes.device, wanted=bool(stage.options.cuda_graphs)))
         tokenizer = initial.tokenizer or own_tokenizer(
             initial.shape.vocab_size, data.reader, data.held_out_hashes, checkpoint
         )
-
-        # 3. Choose whatever the settings leave open.
-        state, saved = (read_state(checkpoint), saved_settings(folder)) if checkpoint else ({}, {})
-        options, lanes, notes = _measure_and_resolve(stage.options, initial, tokenizer, data, state, saved)
+        state = read_state(checkpoint) if checkpoint else {}
+        options, lanes, notes = choosing.resolved(stage.options, initial, tokenizer, data, machine, state, saved)
         options = options.filled(out_dir=folder, **_absolute_paths(options), **initial.settings)
         for note in notes:
             say(note)
@@ -118,6 +110,8 @@ def run_stage(stage: Stage) -> Path:
                 loop.recovery.guard.restore(state["guard"])
                 loop.recovery.forget_retries(checkpoint_step(checkpoint))
             loop.recovery.resume(checkpoint)
+            if data.is_migrating:  # They were measured on other rows.
+                loop.recovery.guard.recent.probe_losses.clear()
 
         # 6. Train. A run can be at its end without its results: after a kill, or when its limit has been lowered.
         if loop.progress.finished and on_first_process(lambda: result_step(folder / "model")) == loop.progress.step:
@@ -131,38 +125,6 @@ def run_stage(stage: Stage) -> Path:
     if options.push_to_hub and is_first:
         say(f"Pushed to {hub.push_model(folder, options.push_to_hub)}")
     return folder
-
-
-def _measure_and_resolve(
-    options: TrainOptions,
-    initial: InitialModel,
-    tokenizer: Tokenizer,
-    data: RunData,
-    state: dict[str, Any],
-    saved: dict[str, Any],
-) -> Resolved:
-    """A resumed run has its checkpoint's `state`, and the settings `saved` in its config.toml."""
-    processes, width = PartialState(), initial.shape.hidden_size
-    # A resumed run keeps its precision, also on a machine where a new run would get another.
-    wanted = saved.get("dtype", "auto") if options.dtype == "auto" else options.dtype
-    # All processes have to choose alike, so only the first one times anything.
-    dtype = on_first_process(lambda: choose_dtype(wanted, processes.device, width))
-    products, resumed = None, None
-    if state:
-        size = UpdateSize(len(state["run"]["places"]), state["identity"]["--batch_size"])
-        resumed = Resumed(size, state["identity"].get(ASKED_BATCH_SIZE), saved.get("compile"))
-    elif options.max_minutes and options.fit:
-        products = on_first_process(lambda: speed.products_per_second(width, dtype, processes.device))
-    machine = MachineFacts(
-        device=processes.device.type,
-        processes=processes.num_processes,
-        dtype=dtype,
-        threads=cpu.default_threads(),
-        tokenizer_threads=cpu.tokenizer_threads(options.num_workers),
-        products_per_second=products,
-    )
-    amount = DataFacts(data.reader.blocks.total_bytes, data.estimate_positions(tokenizer, options.max_seq_len))
-    return resolve(options, amount, ModelFacts(width, initial.active_parameters), machine, resumed)
 
 
 def _absolute_paths(options: TrainOptions) -> dict[str, Any]:
@@ -192,24 +154,25 @@ def _build_loop(
     processes = PartialState()
     accelerator = build_accelerator(options, processes.device, trackers(options, folder))
     metrics = Metrics(accelerator, options, folder)
-    start = ResumeState(DataPosition([LanePosition()] * lanes))
-    progress = RunProgress(
-        options, start, options.eval_interval or options.guarded_eval_interval, options.save_interval
-    )
 
     # The model, its loss, and what updates it.
     torch.manual_seed(options.seed)
     base = run_folder.keep_base(stage, initial, folder, resumed=checkpoint is not None)
     model = initial.build(tokenizer).to(accelerator.device)
     objective = stage.objective(model)  # Before the checkpoint's weights: DPO's reference is the initial model.
+    model.dropout = torch.tensor(options.dropout, device=model.device) if options.dropout else None
     if model.config.num_experts:
         objective = Balanced(objective, options.router_aux_loss_coef)
     if checkpoint is not None:
         restore_weights(checkpoint, model)
+    baselines = _baselines(data, objective)
+    start = ResumeState(DataPosition([LanePosition()] * lanes))
+    eval_interval = options.eval_interval or options.guarded_eval_interval
+    progress = RunProgress(options, start, eval_interval, options.save_interval, has_quiz=bool(baselines.quiz))
     updater = WeightUpdater(
         accelerator,
         objective,
-        build_optimizer(model, options),
+        build_optimizer(model, options, options.dtype),
         options.grad_clip,
         options.gradient_checkpointing,
         tell=lambda detail: metrics.event(progress.step + 1, "out_of_memory", detail),
@@ -243,6 +206,9 @@ def _build_loop(
     # Saving, and going back to what was saved.
     guard = stage.guard(options, objective.spike_margin)
     record = stage_record(options, initial, data, objective) | {"chats": stage.try_with == "chat"}
+    writer = ModelWriter(model, tokenizer, [*initial.stages, record], base)
+    # An average needs held-out rows that can show it to be better, and fp32 weights, which DeepSpeed cuts up.
+    average = WeightAverage(model, progress, is_wanted=evaluator.size.is_enough and not updater.parallelism.is_sharded)
     checkpointer = Checkpointer(
         progress.saving,
         options.keep_checkpoints,
@@ -251,20 +217,37 @@ def _build_loop(
         parts={"run": progress, "guard": guard, "scaler": precision},
         progress=progress,
         updater=updater,
-        writer=ModelWriter(model, tokenizer, [*initial.stages, record], base),
+        average=average,
+        writer=writer,
         trusted_step=guard.trusted_step,
-        draw_curves=partial(metrics.draw, objective.declared),
     )
+    bar = Progress("Training", 1, delay=0)
+    data_name = {"dpo": "pairs", "grpo": "prompts"}.get(options.stage, "chats" if record["chats"] else "text")
     return TrainingLoop(
         source=source,
+        augmenter=Augmenter(tokenizer, options.seed, options.dropout, getattr(options, "token_splitting", 0)),
         updater=updater,
         progress=progress,
+        average=average,
         recovery=Recovery(guard, progress, precision, checkpointer, metrics, None if probe_rows is None else probe),
-        reporter=Reporter(options, updater, precision, progress, metrics, Progress("Training", 1, delay=0)),
+        reporter=Reporter(options, updater, precision, progress, metrics, bar, lambda: writer.record(progress.now)[-1]),
         evaluator=evaluator,
         checkpointer=checkpointer,
+        result=ResultChooser(evaluator, checkpointer, baselines, data_name),
         stop=StopRequest(resume_command(options)),
     )
+
+
+def _baselines(data: RunData, objective: Objective) -> Baselines:
+    """They are worked out before training, so that they take none of the time that --end_by leaves at the end."""
+    if not any(figure.name == "bits_per_byte" for figure in objective.declared):
+        return Baselines()
+    reader = data.reader
+    # The same file may be given as data and as --val_path. A baseline must not read it all the same.
+    hashes = data.held_out_hashes | set(map(reader.content_hash, data.held_out_records))
+    sample = reader.read(np.sort(reader.blocks.sample(BYTES_READ))).records  # In the order of the files.
+    training = [record for record in sample if not reader.is_held_out(record, hashes)]
+    return Baselines.of(training, data.held_out_records, reader.format.texts)
 
 
 def _train(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
@@ -273,8 +256,12 @@ def _train(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
         try:
             _begin(options, loop, resumed)
             loop.run()
-        except SourceError as error:
+        except BaseException as error:
+            loop.reporter.report_stop()
+            if not isinstance(error, SourceError):
+                raise
             raise MindlingError(f"{error} The run is saved at step {loop.checkpointer.save_and_wait()}.") from error
+    loop.reporter.report.write(read_stages(loop.checkpointer.folder / "model")[-1])
 
 
 def _begin(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:

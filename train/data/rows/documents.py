@@ -9,13 +9,14 @@ import numpy as np
 
 from mindling.tokenizer.bpe import WORD_END, Tokenizer
 from mindling.tokenizer.turns import Message
-from mindling.train.data.rows.by_columns import ByColumns, stage_for, text_keys
+from mindling.train.data.rows.by_columns import TITLES, ByColumns, stage_for, text_keys
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.examples import BadRowError, Encoded, LeftOutError, Tokens, require_text
 from mindling.train.data.rows.fields import Fields, as_text
 from mindling.train.data.rows.markers import markers_around, snippets_of
-from mindling.train.data.rows.messages import conversation, is_named
-from mindling.train.options.columns import Columns
+from mindling.train.data.rows.messages import conversation
+from mindling.train.data.rows.unused import UnusedKeys
+from mindling.train.options.columns import Columns, plain_name
 
 # Where the tokenizer would cut anyway: before a space or a mark that follows a word, or at the start of a line.
 CUT = re.compile(rf"{WORD_END.pattern}|(?<=\n)(?=\S)")
@@ -75,18 +76,23 @@ class Documents(ByColumns[list[str]]):
     def with_columns(self, columns: Columns) -> Self:
         return super().with_columns(replace(columns, text_key=self.text_key))
 
-    def parse_plain(self, row: Any) -> list[str] | None:
+    def read(self, row: Any, unused: UnusedKeys) -> list[str]:
+        """With a short cut for the commonest row, in which no key can be left over."""
         text = row.get(self.text_key) if isinstance(row, dict) and len(row) == 1 and not self.columns.given else None
         # Every marker has a `<` in it, and every template that is looked for here begins with `<` or `[`.
         if isinstance(text, str) and "<" not in text and text[:1] != "[" and text and not text.isspace():
             return [require_text(text, repr(self.text_key))]
-        return None
+        return super().read(row, unused)
+
+    def must_use(self, key: str, value: Any) -> bool:
+        """A document is whole without its title, and without the keys that the user has passed over."""
+        return not self.columns.chooses_text and plain_name(key) not in TITLES and super().must_use(key, value)
 
     def parse_fields(self, fields: Fields) -> list[str]:
         text = self._take_text(fields)
-        if snippets := [snippet for snippet in snippets_of(text, self.columns.legacy) if snippet.strip()]:
+        if snippets := [snippet for snippet in snippets_of(text) if snippet.strip()]:
             return snippets
-        if text.strip() and not self.columns.legacy:
+        if text.strip():
             raise LeftOutError("only a separator between documents")
         raise BadRowError(f"{self.text_key!r} is empty")
 
@@ -100,7 +106,14 @@ class Documents(ByColumns[list[str]]):
     def texts(self, record: list[str]) -> list[str]:
         return record
 
-    def encode(self, records: Sequence[list[str]], tokenizer: Tokenizer, max_seq_len: int) -> Encoded:
+    def encode(
+        self,
+        records: Sequence[list[str]],
+        tokenizer: Tokenizer,
+        max_seq_len: int,
+        random: np.random.RandomState | None = None,
+    ) -> Encoded:
+        """With `random`, a long text's first window is shorter by chance, so that the cuts fall elsewhere each time."""
         snippet_ids = iter(tokenizer.encode_batch([snippet for record in records for snippet in record]))
         start, end = tokenizer.start_id, tokenizer.end_id
         trained = np.arange(max_seq_len) > 0
@@ -115,10 +128,11 @@ class Documents(ByColumns[list[str]]):
                 joined = joined if record.ends else joined[:-1]
             ids = np.array(joined, dtype=np.int32)
             encoded.split += len(ids) > max_seq_len
-            # A piece begins with the last id of the piece before, so that every id is predicted exactly once.
-            for first in range(0, len(ids) - 1, max_seq_len - 1):
-                piece = ids[first : first + max_seq_len]
-                encoded.examples.append((Tokens(piece, trained[: len(piece)]),))
+            shift = int(random.randint(max_seq_len - 1)) if random and len(ids) > max_seq_len else 0
+            # A window begins with the last id of the one before, so that every id is predicted exactly once.
+            for first in range(-shift, len(ids) - 1, max_seq_len - 1):
+                window = ids[max(first, 0) : first + max_seq_len]
+                encoded.examples.append((Tokens(window, trained[: len(window)]),))
         return encoded
 
     def _take_text(self, fields: Fields) -> str:
@@ -133,9 +147,9 @@ class Documents(ByColumns[list[str]]):
         parts = []
         for taken in filter(None, map(fields.pop, keys)):
             key, value = taken
-            if isinstance(value, list) and value and isinstance(value[0], dict) and is_named(fields, key):
+            if isinstance(value, list) and value and isinstance(value[0], dict) and self.columns.names(key):
                 parts.append(_as_prose(conversation(fields, taken)))
-            elif is_named(fields, key) or (isinstance(value, list) and all(isinstance(line, str) for line in value)):
+            elif self.columns.names(key) or (isinstance(value, list) and all(isinstance(line, str) for line in value)):
                 parts.append(as_text(value, repr(key)))
             else:
                 parts.append(require_text(value, repr(key)))

@@ -5,10 +5,9 @@ from typing import Any
 
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.inputs import Inputs, open_inputs
-from mindling.train.data.rows.advice import columns_that_read
 from mindling.train.data.rows.by_columns import stage_for
 from mindling.train.data.rows.chats import Chats
-from mindling.train.data.rows.checking import first_rows
+from mindling.train.data.rows.checking import first_rows, reader_of
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import BadRowError, RowFormat
 from mindling.train.data.rows.fields import Fields
@@ -19,16 +18,11 @@ from mindling.train.options.data import DataOptions
 SAMPLE_BYTES = 200_000
 
 
-def open_as(stage: str | None, options: DataOptions) -> tuple[str, Reader]:
-    """The files of every split."""
-    return read_as(stage, open_inputs(options.data_path, options, splits=False), options)
-
-
 def read_as(stage: str | None, inputs: Inputs, options: DataOptions) -> tuple[str, Reader]:
     formats: dict[str, RowFormat[Any]] = {"pretrain": Documents(options.text_key), "dpo": Preferences(), "sft": Chats()}
     blocks = Blocks(inputs.sources)
     stage = stage or _likeliest({name: Reader(blocks, each, options, inputs) for name, each in formats.items()})
-    return stage, Reader.of(inputs, formats[stage], options)
+    return stage, reader_of(inputs, formats[stage], options)
 
 
 def holds_chats(options: DataOptions) -> bool:
@@ -41,7 +35,7 @@ def _likeliest(readers: dict[str, Reader]) -> str:
     reader, scores = readers["sft"], {}
     for stage in readers:
         rows = readers[stage].read(reader.blocks.sample(SAMPLE_BYTES))
-        unused = sum(each.rows for each in rows.unused.values() if each.holds_text)
+        unused = rows.unused.total()
         is_second_choice = stage == "pretrain" and reader.columns.asks_for_chats
         scores[stage] = len(rows.records) + rows.left_out.total(), -unused, not is_second_choice
     if max(scores.values())[0]:
@@ -49,8 +43,7 @@ def _likeliest(readers: dict[str, Reader]) -> str:
     # No stage can. The refusal should come from the one that knows best what is wrong.
     for row in first_rows(reader, 0, 1):
         with suppress(BadRowError):
-            could_be_chat = reader.by_columns and columns_that_read(row, reader.by_columns)
-            return stage_for(Fields.of_row(row, reader.columns)) or ("sft" if could_be_chat else "pretrain")
+            return stage_for(Fields.of_row(row, reader.columns)) or "pretrain"
     return "pretrain"
 
 

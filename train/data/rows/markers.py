@@ -1,17 +1,20 @@
 """Markers and chat templates that are already in the data. They are read as structure, and never spelled out."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mindling.tokenizer.turns import Message
 from mindling.train.data.rows.examples import require_text
 
+SPEAKER_KEYS = ("role", "from", "speaker", "sender", "角色")
+CALLERS = ("function_call", "tool_call", "tool_use")
 SPEAKERS = {
     **dict.fromkeys(["system", "developer", "系统"], "system"),
     **dict.fromkeys(["user", "human", "prompter", "instruction", "用户", "人类"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai", "response", "助手"], "assistant"),
-    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(CALLERS, "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
+    **dict.fromkeys(["function_call_output", "tool_result"], "tool"),
 }
 END_MARKERS = (
     "<|endoftext|>",
@@ -56,27 +59,33 @@ SPELLINGS = (Markers("<s>", "</s>"), Markers("<|im_start|>", "<|im_end|>"), Mark
 SEPARATOR_LINE = re.compile(r"(?:\r?\n|^)<\|endoftext\|>(?:\r?\n|$)")
 
 
-def markers_around(text: str, legacy: bool = False) -> Markers | None:
+def names_a_role(value: Any) -> bool:
+    """Whether this is an object that says it is the user's, the assistant's or the like."""
+    keys = value.items() if isinstance(value, dict) else ()
+    return any(key.lower() in (*SPEAKER_KEYS, "author") and str(name).strip().lower() in SPEAKERS for key, name in keys)
+
+
+def markers_around(text: str) -> Markers | None:
     """Markers count only at the end of a row. Elsewhere they are words like any other."""
     text = text.strip()
     known = next((m for m in SPELLINGS if text.endswith(m.end) and text.startswith(m.start)), None)
-    if known or legacy or not (end := _end_marker(text)):
+    if known or not (end := _end_marker(text)):
         return known
     return Markers(start[1] if (start := START.match(text)) and start[1] != end else "", end)
 
 
-def snippets_of(text: str, legacy: bool = False) -> list[str]:
+def snippets_of(text: str) -> list[str]:
     """The documents in a pretraining row, without their markers."""
-    if not legacy and text[:1] in "<[" and not text.startswith("<|im_start|>") and (turns := turns_in(text, False)):
+    if text[:1] in "<[" and not text.startswith("<|im_start|>") and (turns := turns_in(text, False)):
         return [f"{turn.role}\n{turn.content}" for turn in turns if turn.content]
-    if markers := markers_around(text, legacy):
+    if markers := markers_around(text):
         inside = text.strip().removeprefix(markers.start).removesuffix(markers.end)
         if markers in SPELLINGS:
             return re.split(
                 re.escape(markers.end) + (r"\s*" if markers.start else r"\s?") + re.escape(markers.start), inside
             )
         return [snippet.strip().removeprefix(markers.start) for snippet in inside.split(markers.end)]
-    if legacy or "<|" not in text:
+    if "<|" not in text:
         return [text]
     return SEPARATOR_LINE.split(text[start.end() :] if (start := START.match(text)) and start[1] != "<s>" else text)
 
