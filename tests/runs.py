@@ -22,7 +22,7 @@ from mindling.train.report import metrics
 
 SMALL = {"max_seq_len": 48, "batch_size": 4, "accumulation_steps": 2, "log_interval": 1, "num_threads": 1}
 SMALL |= {"eval_interval": 100, "save_interval": 100}  # Or a run of ten steps would evaluate and save at each.
-SMALL |= {"no_fit_to_data": True}
+SMALL |= {"fit_to_data": False}
 SHAPE = {
     "hidden_size": 32,
     "num_hidden_layers": 1,
@@ -30,7 +30,7 @@ SHAPE = {
     "num_key_value_heads": 1,
     "intermediate_size": 64,
 }
-ENDLESS = {"max_steps": 10**6, "no_compile": True}  # Left to itself, so long a run would first compile.
+ENDLESS = {"max_steps": 10**6, "compile": False}  # Left to itself, so long a run would first compile.
 PATIENCE = 180
 
 
@@ -42,7 +42,9 @@ def leave_curves_blank():
 def flags(**options):
     words = []
     for name, value in options.items():
-        if value is not None:
+        if value is False:
+            words.append(f"--no_{name}")
+        elif value is not None:
             values = [] if value is True else value if isinstance(value, list) else [value]
             words += [f"--{name}", *map(str, values)]
     return words

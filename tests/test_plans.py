@@ -14,7 +14,7 @@ import pytest
 import tomli_w
 from hub_server import Repository, loopback_hub
 from modelscope_server import loopback_modelscope
-from runs import SHAPE, SMALL, Process, assert_same_run, column, events, flags, saved_steps
+from runs import ENDLESS, SHAPE, SMALL, Process, assert_same_run, column, events, flags, saved_steps
 from serving import browser
 from support import contents, mindling
 
@@ -211,7 +211,7 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
 
 
 def test_a_stop_request_saves_the_stage_and_two_processes_can_be_asked_for(tmp_path, command):
-    plan = write_plan(tmp_path, command, pretrain={"max_steps": 10**6, "compile": False, "launch_config": "multi_cpu"})
+    plan = write_plan(tmp_path, command, pretrain=ENDLESS | {"launch_config": "multi_cpu"})
     process = Process(["run", plan])
     process.wait_until(lambda: max(saved_steps(tmp_path / "out/pretrain"), default=0) >= 5)
     process.send(signal.SIGTERM)

@@ -21,7 +21,7 @@ from mindling.train.options.settings import parse_options, saved_settings
 
 LAPTOP, CARD = 2e11, 6e13
 LEVERS = {"dropout": 0.2, "token_splitting": 0.3, "fresh_windows": True, "embedding_decay": 0.1}
-OPEN = dict.fromkeys(["no_fit_to_data", "max_seq_len", "batch_size", "accumulation_steps"])
+OPEN = dict.fromkeys(["fit_to_data", "max_seq_len", "batch_size", "accumulation_steps"])
 
 
 def fitted(*flags, size=1e6, speed=LAPTOP, stage="pretrain", shape=None, rows=1, has_split=False, can_use_muon=True):
