@@ -158,7 +158,7 @@ def test_it_learns_and_logs_each_reward_with_its_weight(grpo, tmp_path):
 
 def test_equal_rewards_change_nothing_and_the_run_says_why(grpo, tmp_path, base_model):
     assert not advantages_of(np.full((2, 3), 0.1)).any()
-    said = mindling(*grpo(reward=["constant"], max_steps=3, dtype="float16")).err
+    said = mindling(*grpo(reward=["constant"], max_steps=3, dtype="float16", val_fraction=0.05)).err
     assert said.count("In 100% of the groups all replies earn the same reward") == 1
     assert column(tmp_path / "run", "equal_groups") == [(1, 1), (2, 1), (3, 1)] and not events(tmp_path / "run")
     torch.testing.assert_close(
@@ -168,7 +168,7 @@ def test_equal_rewards_change_nothing_and_the_run_says_why(grpo, tmp_path, base_
 
 @pytest.mark.parametrize("options", [{"dtype": "float16", "lora_rank": 2}, {"num_iterations": 2}])
 def test_a_killed_run_resumes_exactly(grpo, tmp_path, options):
-    options = options | {"kl_beta": 0.1, "save_interval": 3, "eval_interval": 4}
+    options = options | {"kl_beta": 0.1, "save_interval": 3, "eval_interval": 4, "val_fraction": 0.05}
     mindling(*grpo("whole", **options))
     Process(grpo(**options), kill_at=4).wait(-signal.SIGKILL)
     assert "--reward was ['low_ids']" in mindling(*grpo(reward=["length"], resume=True, **options), code=2).err
@@ -200,7 +200,9 @@ def test_an_epoch_asks_each_prompt_once_and_never_a_held_out_one(grpo, tmp_path)
     mindling(*grpo(reward=["noting"], max_steps=None, num_generations=2, max_new_tokens=1, eval_interval=99))
     seen = [json.loads(line) for line in (tmp_path / "seen.jsonl").read_text().splitlines()]
     asked = [prompt[0]["content"] for prompt, *_ in seen]
-    assert asked[:30] == asked[-30:] and sorted(asked[:30] + asked[30:-30:2]) == sorted(corpus(120, longest=4))
+    held_out, trained, at_the_end = asked[:30], asked[30:210:2], asked[210:]
+    assert sorted(held_out + trained) == sorted(corpus(120, longest=4))
+    assert at_the_end == held_out * 2  # For the last weights, and for their average.
     assert all(topic == "ab"[int(prompt[0]["content"].split()[-1][:-1]) % 2] for prompt, _, _, topic in seen)
 
 

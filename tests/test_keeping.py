@@ -284,7 +284,7 @@ def test_a_file_that_changes_ends_the_run_saved(changing, tmp_path, fate):
 
 
 def test_an_edit_between_the_samples_of_a_large_file_is_noticed(tmp_path, command, text_file, monkeypatch):
-    monkeypatch.setattr(sources.convert, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(sources, "CHUNK_BYTES", 64)
     data = shutil.copy(text_file, tmp_path / "d.jsonl")
     mindling(*command(tmp_path / "run", data_path=data, max_steps=2))
     content = data.read_bytes()

@@ -135,8 +135,7 @@ def test_held_out_data_and_reward_code_count(started, monkeypatch, file, cause):
 
 
 def test_an_edit_that_keeps_the_size_of_a_large_file_is_noticed(started, monkeypatch):
-    monkeypatch.setattr("mindling.plan.ledger.MOST_BYTES_HASHED", 100, raising=False)
-    monkeypatch.setattr(sources.convert, "CHUNK_BYTES", 8)
+    monkeypatch.setattr(sources, "CHUNK_BYTES", 8)
     plan = {"out_dir": "other", "tokenizer": {"data_path": "text.jsonl", "vocab_size": 300}}
     plan["sft"] = SFT | {"model": "out/pretrain"}
     run(plan)

@@ -1,4 +1,4 @@
-"""`mindling run`. Each stage here really goes through `accelerate launch`."""
+"""`mindling run`. Each stage here really goes through `accelerate launch`, in forked processes."""
 
 import json
 import shutil

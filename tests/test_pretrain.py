@@ -212,10 +212,10 @@ def test_plot_draws_several_runs(launched, tmp_path, command):
     assert "no metrics.jsonl" in mindling("plot", tmp_path, code=2).err
 
 
-def test_without_data_the_tiny_model_trains_on_the_sample(tmp_path):
+def test_without_data_a_fitted_model_trains_on_the_sample(tmp_path):
     result = mindling("pretrain", "--max_steps", 2, "--out_dir", tmp_path)
     assert "generated" in result.err
-    assert "tiny preset" in result.err
+    assert "the run chooses what was left open" in result.err
     assert column(tmp_path, "loss")[-1][0] == 2
 
 
