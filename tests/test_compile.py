@@ -18,7 +18,7 @@ def fresh_compiler():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "as_on_a_gpu"),
-    [({"batch_size": 1, "max_steps": 30}, False), ({"stage": "dpo", "max_steps": 6}, True)],
+    [({"batch_size": 1, "max_steps": 30, "dropout": 0.1}, False), ({"stage": "dpo", "max_steps": 6}, True)],
     ids=["one row or several", "fixed shapes"],
 )
 def test_compiling_changes_nothing_and_ends_before_the_clock_starts(
