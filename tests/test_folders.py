@@ -84,7 +84,8 @@ def test_strays_are_named(inspector, tmp_path, many):
     assert "--encoding gb18030" in report["skipped_files"][str(tmp_path / "old.txt")]
     assert sorted(inspector.documents(tmp_path, "--max_skipped", 1)) == sorted([*documents.values(), "One."])
     assert len(report["files"]) == len(documents) + 1
-    assert "old.txt" in inspector.refusal(tmp_path, "--strict")
+    (tmp_path / "package.json").unlink()
+    assert "old.txt" in inspector.refusal(tmp_path, "--strict", "--max_skipped", 1)
 
 
 @pytest.mark.parametrize(("name", "is_lost"), [("a.png", False), ("a.bin", False), ("a.xls", True), ("a.py", True)])

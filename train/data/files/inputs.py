@@ -243,7 +243,7 @@ def _grouped(label: str, described: list[tuple[str, str]]) -> Iterator[str]:
 
 def how_to_allow(share: float, limit: float) -> str:
     flag = f"--max_skipped {min(1, math.ceil(share * 10 + 0.1) / 10):g}"
-    return f"To go on without them, pass {flag}{'' if limit else ', and no --strict'}."
+    return f"To go on without them, pass {flag}{'' if limit else ', and leave out --strict'}."
 
 
 def some(names: list[str]) -> str:
