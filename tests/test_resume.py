@@ -147,9 +147,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(tmp_path, command, n
 
 
 def test_sigterm_to_the_launcher_saves_too(tmp_path, command):
-    launcher = start_launcher(
-        "multi_cpu", command(tmp_path, save_interval=10**6, eval_interval=10**6, **ENDLESS)[1:]
-    )
+    launcher = start_launcher("multi_cpu", command(tmp_path, save_interval=10**6, eval_interval=10**6, **ENDLESS)[1:])
     wait_until(lambda: has_trained(tmp_path))
     launcher.terminate()
     output, _ = launcher.communicate(timeout=60)

@@ -17,6 +17,7 @@ from mindling.train.data.rows.documents import Documents
 from mindling.train.options import STAGE_OPTIONS
 from mindling.train.options.facts import DataFacts, MachineFacts
 from mindling.train.options.fitting import fit_to_data
+from mindling.train.options.resolve import resolve
 from mindling.train.options.settings import parse_options, saved_settings
 from mindling.train.run.data import RunData
 
@@ -79,6 +80,16 @@ def test_only_a_run_with_no_limit_gets_a_deadline_and_a_long_limit_is_not_used_u
 def test_given_steps_keep_their_size_unless_that_would_pass_over_the_text_too_often():
     few, many = (fitted("--max_steps", steps, size=1e5).options for steps in (10, 1000))
     assert (few.batch_size, many.batch_size, many.epochs) == (16, 3, None)
+    with_time = fitted("--max_steps", 1000, "--max_minutes", 1000, size=1e5).options
+    assert with_time.batch_size == 3 and not {"batch_size", "accumulation_steps"} & set(with_time.fit)
+
+
+def test_a_cautious_rate_gets_no_more_decay_than_the_usual_one_could_bear():
+    def decay(rate):
+        options, machine = fitted("--learning_rate", rate).options, MachineFacts("cpu", 1, "float32", 2, 2, LAPTOP)
+        return resolve(options, DataFacts(1e6, tokens=4e5), options.shape(), machine).options.weight_decay
+
+    assert decay(1e-5) == decay(1e-4) < 3 * decay(1e-3)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +154,8 @@ def test_a_fitted_run_says_what_it_chose_and_keeps_it_when_resumed_or_repeated(t
         shutil.rmtree(later)
     assert "left open" not in mindling(*command(resumed, **left_open), "--resume").err
     mindling("pretrain", "--config", whole / "config.toml", "--out_dir", tmp_path / "repeated")
+    other = parse_options(STAGE_OPTIONS["pretrain"], ["--config", str(whole / "config.toml"), "--preset", "26m"])
+    assert other.shape().hidden_size == 512
     assert_same_run(whole, resumed)
     assert_same_run(whole, tmp_path / "repeated")
 

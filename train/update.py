@@ -62,7 +62,7 @@ class WeightUpdater:
         # One odd batch must not throw the weights far, so a gradient longer than `grad_clip` is shortened to that.
         # Under fp16, this call first divides the loss scale out again.
         grad_norm = self.accelerator.clip_grad_norm_(self.prepared.parameters(), self.grad_clip)
-        # Here the weights change, unless the gradient has overflowed. optim/build.py chooses the rule, usually AdamW.
+        # Here the weights change, unless the gradient has overflowed. optim/build.py chooses the rule: AdamW, or Muon.
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=not self.runner.keeps_gradients)  # CUDA graphs need them kept.
         # Every process gets the same sums and the same norm, so all take the same decisions.

@@ -24,6 +24,7 @@ from mindling.plan.state import note_end, note_start, review
 from mindling.plan.steps import Plan, Step
 from mindling.text import counted, duration
 from mindling.train.hardware.cpu import cores_per_process
+from mindling.train.options.settings import saved_settings
 from mindling.train.report.page import has_mark
 from mindling.train.run.folder import held, refuse_held
 
@@ -167,7 +168,8 @@ def _out_of_time(step: Step) -> MindlingError:
 def _time_limits(step: Step, entry: Entry, seconds: float) -> dict[str, Any]:
     if math.isinf(seconds):
         # The share of an earlier budget would go on holding for a stage that has a length of its own.
-        has_length = step.values.keys() & {"epochs", "max_steps"} and "max_minutes" not in step.values
+        known = step.values.keys() | saved_settings(Path(str(step.result))).keys()
+        has_length = known & {"epochs", "max_steps"} and "max_minutes" not in step.values
         return {"max_minutes": MINUTES_IN_A_YEAR} if entry.max_minutes and has_length else {}
     say(f"It has up to {duration(max(seconds, 0))}.")
     limits: dict[str, Any] = {"end_by": (datetime.now().astimezone() + timedelta(seconds=seconds)).isoformat()}

@@ -1,1 +1,1 @@
-"""The data path: files, to rows, to examples, to length-grouped batches."""
+"""The data path: `files/` finds the input and has `convert/` make plain rows of it, then `rows/`, then `batching/`."""

@@ -63,13 +63,13 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
 
     # 2. The length. Under a time limit the clock ends the run, unless more passes would only harm.
     epochs = chosen.tokens / chosen.data_tokens
-    if not has_length and (not machine.seconds or chosen.tokens_in_time > MOST_EPOCHS / 2 * chosen.data_tokens):
-        values["epochs"] = MOST_EPOCHS if machine.seconds else float(f"{epochs:.2g}")
-    elif not has_length and not options.max_minutes:
-        values["max_minutes"] = seconds / 60  # --end_by is not kept for a resume.
-    elif options.max_steps and not (options.epochs or machine.seconds):
+    if options.max_steps and not options.epochs and chosen.tokens < chosen.tokens_in_time:
         positions = (options.accumulation_steps or USUAL_MICRO_BATCHES) * values["max_seq_len"]
         values["batch_size"] = max(1, round(chosen.tokens / options.max_steps / positions))
+    elif not (has_length or machine.seconds):
+        values["epochs"] = float(f"{epochs:.2g}")
+    elif not has_length and (epochs > MOST_EPOCHS / 2 or not options.max_minutes):
+        values["epochs"] = min(MOST_EPOCHS, math.ceil(2 * epochs))  # With room for a machine that proves faster.
 
     # 3. Each doubling of the passes calls for more splitting, and from six passes on for dropout too.
     doublings = math.log2(min(max(epochs, 1), 2 * MOST_EPOCHS))
@@ -79,11 +79,13 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
     values["dropout"] = round(0.04 * max(0, doublings - 2.5) * can_recite, 2)
 
     # 4. The fast recipe, whose Muon learns most from each token. But a rate that is given alone is AdamW's.
+    # Either way, the settings that `fit` names are left to resolve.py, which will know the number of updates.
+    sized = {"batch_size", "accumulation_steps"} if "batch_size" in values else set()
+    values["fit"] = ("batch_size", "accumulation_steps", "weight_decay")
     if options.is_open("optimizer") and options.learning_rate is None and machine.can_use_muon:
         values |= read_config(type(options), "fast")
+    values["fit"] = tuple(name for name in values["fit"] if options.is_open(name) and name not in sized)
     values["min_updates"] = 0  # The size of an update is fitted instead.
-    fit = values.get("fit", ("batch_size", "accumulation_steps", "weight_decay"))
-    values["fit"] = tuple(filter(options.is_open, fit))
     fitted = options.filled(**{name: value for name, value in values.items() if options.is_open(name)})
 
     why = "all that the run has time for" if not all(trial.is_trained for trial in trials if trial.is_filled) else None
@@ -131,7 +133,7 @@ def _shapes(options: PretrainOptions, given: ModelConfig) -> list[ModelConfig]:
     for width in [options.hidden_size] if options.hidden_size else WIDTHS:
         layers = options.num_hidden_layers or round(1 + (STANDARD.num_hidden_layers - 1) * width / STANDARD.hidden_size)
         # Heads of about 64 numbers, as in the standard shape.
-        heads = next(count for count in range(max(1, round(width / 64)), 0, -1) if width % (16 * count) == 0)
+        heads = next((count for count in range(round(width / 64), 0, -1) if width % (16 * count) == 0), 1)
         shape = ModelConfig(width, layers, heads, 3 * width, num_attention_heads=heads)
         is_standard = (width, layers) == (STANDARD.hidden_size, STANDARD.num_hidden_layers)
         shapes.append(replace(STANDARD if is_standard else shape, vocab_size=given.vocab_size))
@@ -176,7 +178,8 @@ def _fit_tuning(options: TuneOptions, data: DataFacts, shape: ModelConfig, machi
     is_short = not (options.epochs or options.max_steps)
     if is_short:
         wanted = math.sqrt(options.rows_to_learn_from * (shape.block_weights / 1e6) ** -0.8 / data.rows)
-        in_time = tokens_per_second(shape, machine) * (machine.seconds or PLANNED_SECONDS) / data.tokens
+        # A limit of the user's ends the run by itself, and can be raised to let it go on.
+        in_time = math.inf if machine.seconds else tokens_per_second(shape, machine) * PLANNED_SECONDS / data.tokens
         values["epochs"] = max(1, round(min(wanted, in_time)))
         more = f", though {round(wanted)} would serve better with more time" if wanted > 1.5 * values["epochs"] else ""
         notes.append(f"  {values['epochs']} x the data{more}")

@@ -74,15 +74,16 @@ def resolve(
         min_updates=fewest_updates(options),
     )
 
-    # 3. The peak learning rate: the one given, or else the usual one. optim/schedule.py takes each step's from it.
+    # 3. The peak learning rate: as given, or as fitting.py chose it for tuning, or else the stage's usual one.
+    # optim/schedule.py takes each step's rate from it.
     options = options.filled(learning_rate=options.peak_rate)
 
     # 4. What --fit names, which may be that rate too. These follow the number of updates, known only since step 2.
     if not resumed:
         updates = min(options.max_steps or math.inf, min(in_epochs, in_time) / positions)
-        options = options.filled(**_fitted_settings(options, updates, shape.hidden_size))
-        if options.fit_to_data and "weight_decay" in options.fit:
-            options = options.filled(weight_decay=_decay_against_reciting(options.peak_rate, data.tokens / positions))
+        options = options.filled(**_settings_for_length(options, updates, shape.hidden_size))
+        if options.fit_to_data and "weight_decay" in options.fit:  # Only fitted pretraining leaves that flag on.
+            options = options.filled(weight_decay=_decay_against_reciting(options, data.tokens / positions))
             if options.is_open("embedding_decay"):  # Less, since a rare token is seldom there to be learned again.
                 options = options.filled(embedding_decay=round(options.weight_decay / 4, 3))
     options = options.filled(fit=(), fit_to_data=False)  # So that this run's config.toml repeats it.
@@ -129,7 +130,7 @@ def _new_size(
 
     # b. With --fit, as suits the length of the run.
     if math.isfinite(tokens := min(in_epochs, in_time)):
-        size = _fitted_size(options, size, tokens, width, processes)
+        size = _size_for_length(options, size, tokens, width, processes)
 
     # c. Small enough to make --min_updates. Accumulation goes first: fewer micro-batches cost no speed, smaller do.
     fewest = fewest_updates(options)
@@ -167,7 +168,7 @@ def _resumed_size(options: TrainOptions, resumed: Resumed, processes: int, notes
 TUNED_UPDATES, TUNED_WIDTH, TUNED_SEQ_LEN = 400, 192, 128
 
 
-def _fitted_size(options: BatchOptions, size: UpdateSize, tokens: float, width: int, processes: int) -> UpdateSize:
+def _size_for_length(options: BatchOptions, size: UpdateSize, tokens: float, width: int, processes: int) -> UpdateSize:
     # A longer run gains from larger updates, and so do longer rows, since the tokens of one row say much the same.
     positions = 1.2 * math.sqrt(tokens * options.max_seq_len / TUNED_SEQ_LEN)
     # So does a wider model, whose Muon step costs more and should be taken less often.
@@ -180,7 +181,7 @@ def _fitted_size(options: BatchOptions, size: UpdateSize, tokens: float, width: 
     return UpdateSize(micro_batches, batch_size)
 
 
-def _fitted_settings(options: TrainOptions, updates: float, width: int) -> dict[str, float]:
+def _settings_for_length(options: TrainOptions, updates: float, width: int) -> dict[str, float]:
     length = max(updates, TUNED_UPDATES) / TUNED_UPDATES
     settings = {
         # A short run has to hurry, at 1.2 times the usual rate. One that is ten times as long takes half of that.
@@ -198,8 +199,9 @@ def _fitted_settings(options: TrainOptions, updates: float, width: int) -> dict[
     return {name: value for name, value in settings.items() if name in options.fit}
 
 
-def _decay_against_reciting(rate: float, updates_an_epoch: float) -> float:
+def _decay_against_reciting(options: TrainOptions, updates_an_epoch: float) -> float:
     """A weight forgets within 1 / (rate * decay) updates. In two passes, what only one passage has taught it fades."""
+    rate = max(options.peak_rate, options.usual_rate / 2)  # A cautious rate could not make up for as quick a decay.
     return float(f"{max(0.01, 1 / (rate * max(2 * updates_an_epoch, 100))):.2g}")
 
 

@@ -67,8 +67,8 @@ def options_from(kind: type[Options], flags: dict[str, Any]) -> Options:
     """The one merge. What none of its four sources sets has its default, and a default of None means: choose for me."""
     flags = checked_values(kind, {key: _as_text(value) for key, value in flags.items()}, kind.__name__, kind.stage)
     config_file = read_config(kind, flags["config"]) if flags.get("config") else {}
-    if "preset" in config_file and flags.get("preset", config_file["preset"]) != config_file["preset"]:
-        # They spell out the other preset.
+    spells_a_shape = "preset" in config_file or config_file.keys() >= set(SHAPE_FLAGS)
+    if spells_a_shape and "preset" in flags and flags["preset"] != config_file.get("preset"):
         config_file = {key: config_file[key] for key in config_file if key not in SHAPE_FLAGS + EXPERT_FLAGS}
     given = config_file | flags
     saved = _resumed_settings(kind, given) if given.get("resume") else {}

@@ -151,10 +151,10 @@ def new_model(options: PretrainOptions, tokenizer: Tokenizer | None) -> InitialM
 
     vocab_size = tokenizer.vocab_size if tokenizer else shape.vocab_size
     names = SHAPE_FLAGS + (EXPERT_FLAGS if shape.num_experts else ())
-    settings = {name: getattr(shape, name) for name in names} | {"vocab_size": vocab_size}
-    return InitialModel(
-        build, tokenizer, replace(shape, vocab_size=vocab_size), settings=settings | {"preset": options.preset_name}
-    )
+    settings: dict[str, Any] = {name: getattr(shape, name) for name in names} | {"vocab_size": vocab_size}
+    if not options.shape_flags.keys() >= set(SHAPE_FLAGS):  # A shape that is all spelled out owes nothing to a preset.
+        settings["preset"] = options.preset_name
+    return InitialModel(build, tokenizer, replace(shape, vocab_size=vocab_size), settings=settings)
 
 
 def _starting_from(loaded: LoadedModel, build: Callable[[Tokenizer], GPT]) -> InitialModel:
