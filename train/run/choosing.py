@@ -32,7 +32,8 @@ def measure_machine(options: TrainOptions, width: int, saved: dict[str, Any]) ->
     processes = PartialState()
     # A resumed run keeps its precision, also on a machine where a new run would get another.
     wanted = saved.get("dtype", "auto") if options.dtype == "auto" else options.dtype
-    needs_speed = not saved and (options.fit_to_data or (options.fit and (options.max_minutes or options.end_by)))
+    has_time, has_length = options.max_minutes or options.end_by, options.epochs or options.max_steps
+    needs_speed = not saved and (options.fit_to_data or options.fit) and (has_time or not has_length)
 
     def measure() -> tuple[str, float, float | None]:
         dtype = choose_dtype(wanted, processes.device, width)
