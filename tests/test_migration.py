@@ -89,3 +89,14 @@ def test_keys_that_a_new_run_would_have_to_dismiss_change_nothing(command, monke
     assert "may make more of the keys" in mindling("sft", "--out_dir", "stopped", "--resume").err
     assert_same_run(Path("stopped"), Path("whole"))
     assert "Finished: 5" in mindling("sft", "--out_dir", "stopped", "--resume", "--max_steps", 5).err
+
+
+def test_a_run_on_a_file_that_had_to_be_mended_goes_on_when_the_user_says_so():
+    before = column(Path("run"), "loss")
+    with Path("data/lines.txt").open("a") as file:
+        file.write("A mended line.\n")
+    assert "--data_was_mended" in resume(code=2)
+    mindling("pretrain", "--out_dir", "run", "--resume", "--data_was_mended")
+    after = column(Path("run"), "loss")
+    assert after[:4] == before[:4] and len(after) == len(before)
+    assert "already finished" in resume()

@@ -47,6 +47,8 @@ class RunOptions(Bounded):
     """The run folder. By default, a new one under runs/."""
     resume: bool = False
     """Continue from the newest whole checkpoint, with the run's own settings as the defaults."""
+    data_was_mended: bool = False
+    """With --resume, go on although the data has been edited, in a new order of it."""
     config: str | None = None
     """A TOML file of these settings, or the name of a built-in recipe such as `fast`. Flags override it."""
     fit_to_data: bool = True

@@ -21,7 +21,7 @@ Options = TypeVar("Options", bound=TrainOptions)
 RECIPES = Path(__file__).parent.parent / "recipes"
 RUNS = Path("runs")
 # A run does not save these,
-ABOUT_THE_COMMAND = ("out_dir", "resume", "config", "end_by")
+ABOUT_THE_COMMAND = ("out_dir", "resume", "data_was_mended", "config", "end_by")
 # and does not load these when it is resumed, since that may be on another machine.
 ABOUT_THE_MACHINE = ("accumulation_steps", "num_workers", "num_threads", "device", "compile", "cuda_graphs")
 # What a resumed run may change. Any other setting decides which examples each update holds, or what the saved state
@@ -37,7 +37,7 @@ FREE_GROUPS = (
 )
 MAY_CHANGE_ON_RESUME = {
     *(field.name for group in FREE_GROUPS for field in fields(group) if field.name != "optimizer"),
-    *("out_dir", "resume", "config", "push_to_hub", "token_splitting", "strict", "max_skipped"),
+    *("out_dir", "resume", "data_was_mended", "config", "push_to_hub", "token_splitting", "strict", "max_skipped"),
     # What these lead to is compared, instead of how they are spelled.
     *("data_path", "encoding", "text_unit", "val_path", "val_fraction", "model", "tokenizer"),
     # These have had their effect.
@@ -51,6 +51,8 @@ SAMPLE_YIELDS = {
     ("epochs", "max_steps", "max_minutes"): ("epochs", "max_steps"),
     ("optimizer", "lora_rank"): ("learning_rate",),
 }
+# A given number of steps says nothing of their size, and the usual size would take long on so small a sample.
+SAMPLE_STEP = {"max_seq_len": 128, "batch_size": 8, "accumulation_steps": 1}
 TYPE_NAMES = {"int_type": "a whole number", "bool_type": "true or false", "string_type": "text in quotes"}
 
 
@@ -95,7 +97,8 @@ def _sample_settings(kind: type[TrainOptions], from_files: dict[str, Any], flags
     if chosen.get("data_path"):
         return {}
     unused = {key for causes, keys in SAMPLE_YIELDS.items() if chosen.keys() & causes for key in keys}
-    return {key: value for key, value in read_config(kind, kind.sample_recipe).items() if key not in unused}
+    recipe = (SAMPLE_STEP if "max_steps" in chosen else {}) | read_config(kind, kind.sample_recipe)
+    return {key: value for key, value in recipe.items() if key not in unused}
 
 
 def read_config(kind: type[TrainOptions], name: str) -> dict[str, Any]:

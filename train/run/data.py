@@ -117,7 +117,7 @@ class RunData:
         reader = reader.over(Blocks(_as_at_first(reader.inputs.sources, identity["data"])))
         reader.inputs.lost.clear()  # The run has done without those files from its start.
         check_and_announce(reader)
-        migration = migrate(identity, reader, options.out_dir)
+        migration = migrate(identity, reader, options)
         return cls(
             reader,
             identity.get(PIECE_BYTES),

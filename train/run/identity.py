@@ -113,7 +113,8 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any], data_names:
     if differences:
         raise MindlingError(
             f"This run cannot be resumed: {'; '.join(differences)}. Put that back, "
-            "or start a new run from its weights with --model and another --out_dir."
+            + ("add --data_was_mended, " if saved["data"] != now["data"] else "")
+            + "or start a new run from its weights with --model and another --out_dir."
         )
 
 

@@ -41,14 +41,20 @@ def with_what_was_allowed(options: TrainOptions) -> TrainOptions:
     return replace(options, max_skipped=1, columns=(*options.columns, "ignore=*"))
 
 
-def migrate(identity: Mapping[str, Any], reader: Reader, run: Path | None) -> Literal["same order", "new order"] | None:
+def migrate(
+    identity: Mapping[str, Any], reader: Reader, options: TrainOptions
+) -> Literal["same order", "new order"] | None:
     """Say what is now read differently. None if nothing is, or if the user has changed the data."""
     version, saved = identity.get(READER_VERSION, 1), identity["data"]
-    if version == THIS_READER or run is None:
-        return None
     kept = "The run keeps its weights, optimizer, schedule and history"
     leak = "Rows that are now held out may have been trained on."
-    if [source.fingerprint() for source in reader.files] != saved:
+    differs, run = [source.fingerprint() for source in reader.files] != saved, options.out_dir
+    if differs and options.data_was_mended:
+        say(f"The data has been mended. {kept}, and takes a new order of data. {leak}")
+        return "new order"
+    if version == THIS_READER or run is None:
+        return None
+    if differs:
         if not (changes := changes_in_files(identity, reader, run)):
             return None
         say(f"This version reads the run's data differently: {changes}. {kept}, and takes a new order of data. {leak}")
