@@ -32,6 +32,7 @@ SHAPE = {
 }
 ENDLESS = {"max_steps": 10**6, "compile": False}  # Left to itself, so long a run would first compile.
 PATIENCE = 180
+PRETRAIN_SCRIPT = ROOT / "train" / "pretrain.py"
 
 
 def leave_curves_blank():
@@ -175,7 +176,7 @@ def start_ranks(args, count, **plan):
     return [Process(args, {name: str(value) for name, value in each.items()}, **plan) for each in environments]
 
 
-def launcher_words(config, args, launcher_flags=(), script=ROOT / "train" / "pretrain.py"):
+def launcher_words(config, args, launcher_flags=(), script=PRETRAIN_SCRIPT):
     file = ["--config_file", ROOT / "accelerate_configs" / f"{config}.yaml"] if config else []
     return [str(word) for word in (*file, *launcher_flags, script, *args)]
 
@@ -186,9 +187,9 @@ def fork_launcher(*args, environment=None, **kwargs):
     return Forked(run_python, words, environment=environment)
 
 
-def start_launcher(config, args, **popen):
+def start_launcher(config, args, script=PRETRAIN_SCRIPT, **popen):
     """`accelerate launch`, just as a user starts it. Each of its processes takes seconds to begin."""
-    command = [str(Path(sys.executable).with_name("accelerate")), "launch", *launcher_words(config, args)]
+    command = [str(Path(sys.executable).with_name("accelerate")), "launch", *launcher_words(config, args, (), script)]
     return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | popen)
 
 

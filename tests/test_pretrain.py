@@ -159,6 +159,7 @@ def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path, command):
     assert saved_steps(tmp_path / "run") == [best, 10, 12]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_even_through_the_launcher(tmp_path, command):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))

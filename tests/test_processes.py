@@ -120,6 +120,7 @@ def run_with_fp16(*args, run=runs.run_with_faults):
     run(*args)
 
 
+@pytest.mark.slow
 def test_zero2_resumes_exactly_in_half_precision(tmp_path, command, monkeypatch):
     monkeypatch.setattr(runs, "run_with_faults", run_with_fp16)
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
@@ -132,6 +133,7 @@ def test_zero2_resumes_exactly_in_half_precision(tmp_path, command, monkeypatch)
     assert not any(torch.equal(weight, weight.half().float()) for weight in weights(whole).values())
 
 
+@pytest.mark.slow
 def test_zero2_leaves_frozen_weights_unrounded(tmp_path, command, base_model, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     run_ranks(command(tmp_path, "sft", dtype="bfloat16", lora_rank=2, lora_targets="q_proj", max_steps=2))

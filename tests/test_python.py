@@ -48,4 +48,4 @@ def test_a_resumed_run_has_its_own_settings(tmp_path, command):
 
 def test_the_built_in_sample_has_its_recipe(tmp_path, base_model):
     run = sft(SFTOptions(model=str(base_model), out_dir=tmp_path, max_steps=1, val_fraction=0))
-    assert saved_settings(run)["learning_rate"] == 2e-3
+    assert saved_settings(run)["epochs"] == 2

@@ -82,6 +82,7 @@ def test_a_finished_run_goes_on_from_its_last_weights(overfitted, tmp_path):
     assert "held-out rows have changed" in said and read_stages(run / "model")[-1]["steps"] == 62
 
 
+@pytest.mark.slow
 def test_deepspeed_delivers_earlier_weights_and_keeps_its_last(overfitting, tmp_path, val, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     run_ranks(overfitting(tmp_path, accumulation_steps=1, max_steps=40))

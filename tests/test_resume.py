@@ -146,6 +146,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(tmp_path, command, n
     assert_same_run(run, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_launcher_saves_too(tmp_path, command):
     launcher = start_launcher(
         "multi_cpu", command(tmp_path, save_interval=10**6, eval_interval=10**6, **ENDLESS)[1:]

@@ -75,6 +75,7 @@ def test_another_chat_format_is_refused(tmp_path, tokenizer, chats):
 def test_dropped_chats_leave_the_loss_sound_unless_they_are_most(tmp_path, base_model, too_long, code):
     rows = [chat("cat " * (200 if index < too_long else 1), f"dog {index}") for index in range(10)]
     flags = ("--data_path", write_jsonl(tmp_path / "chats.jsonl", rows), "--log_interval", 1, *QUICK)
+    flags += ("--epochs", 1)
     result = mindling("sft", "--model", base_model, "--out_dir", tmp_path / "run", *flags, code=code)
     if code:
         assert "--max_seq_len" in result.err and not (tmp_path / "run" / "checkpoints").exists()

@@ -41,10 +41,11 @@ def test_a_stored_run_on_lines_of_text_goes_on_in_a_new_order():
     assert [loss for _, loss in losses[5:]] == pytest.approx(unbroken[5:], abs=0.3)
 
 
-def test_a_stored_plan_keeps_its_finished_step_and_does_the_rest():
+@pytest.mark.parametrize("cold_steps", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_stored_plan_keeps_its_finished_step_and_does_the_rest(cold_steps):
     pretrained = contents(Path("out/pretrain"))
     Path("random.py").write_text("raise SystemExit('A file beside the plan must not be imported.')")
-    Process(["run", Path("plan.toml").absolute()], cold_steps=True).wait(seconds=600)
+    Process(["run", Path("plan.toml").absolute()], cold_steps=cold_steps).wait(seconds=600)
     assert contents(Path("out/pretrain")) == pretrained
     assert_went_on_as_if_unbroken("out/sft", "plan", from_step=4)
     assert gguf.GGUFReader("out/model.gguf").get_field("tokenizer.chat_template")
