@@ -23,11 +23,15 @@ def test_the_launch_script_trains_in_fp16_on_the_card_that_it_finds(tmp_path, co
 
 @pytest.mark.parametrize(
     "options",
-    [{"optimizer": "muon"}, {"stage": "sft", "lora_rank": 2}, {"stage": "dpo"}],
+    [
+        {"optimizer": "muon", "max_seq_len": 32},
+        pytest.param({"stage": "sft", "lora_rank": 2}, marks=pytest.mark.slow),
+        pytest.param({"stage": "dpo"}, marks=pytest.mark.slow),
+    ],
     ids=["pretrain", "lora", "dpo"],
 )
 def test_graphs_and_compiling_give_the_plain_result(tmp_path, command, card, options):
-    options = options | {"max_steps": 8, "save_interval": 4, "max_seq_len": 32}
+    options = options | {"max_steps": 8, "save_interval": 4}
     card.run(command(tmp_path / "plain", **options))
     for name, compile in (("graphs", None), ("compiled graphs", True)):
         said = card.run(command(tmp_path / name, cuda_graphs=True, compile=compile, **options)).err
