@@ -59,6 +59,17 @@ def test_a_killed_run_resumes_on_the_card(tmp_path, command, card, optimizer):
     assert_same_run(tmp_path / "killed", tmp_path / "whole", tolerance=0.01 if has_real_card() else 0)
 
 
+def test_dropout_and_splitting_resume_and_act_under_graphs(tmp_path, command, card):
+    options = {"max_steps": 8, "save_interval": 3, "loss_scale": 256, "cuda_graphs": True, "token_splitting": 0.2}
+    card.run(command(tmp_path / "undropped", **options))
+    options |= {"dropout": 0.3, "resume": True}
+    assert "Recorded CUDA graphs" in card.run(command(tmp_path / "whole", **options)).err
+    card.run(command(tmp_path / "killed", **options), code=-9, kill_at=5)
+    card.run(command(tmp_path / "killed", **options))
+    assert column(tmp_path / "whole", "loss")[0] != column(tmp_path / "undropped", "loss")[0]
+    assert_same_run(tmp_path / "killed", tmp_path / "whole", tolerance=0.01 if has_real_card() else 0)
+
+
 def generated(*words):
     result = mindling("generate", "--prompt", "the cat sees", "--temperature", 0, "--max_new_tokens", 8, *words)
     return result.out, result.err

@@ -12,7 +12,7 @@ from typing import Any
 from mindling.model.config import PRESETS, SHAPE_FLAGS, ModelConfig
 from mindling.text import counted, duration
 from mindling.train.options.facts import DataFacts, MachineFacts, tokens_per_second
-from mindling.train.options.resolve import tokens_in_steps
+from mindling.train.options.resolve import USUAL_MICRO_BATCHES
 from mindling.train.options.settings import read_config
 from mindling.train.options.stages import PretrainOptions, SFTOptions, TrainOptions, TuneOptions
 
@@ -63,10 +63,13 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
 
     # 2. The length. Under a time limit the clock ends the run, unless more passes would only harm.
     epochs = chosen.tokens / chosen.data_tokens
-    if not has_length and (not machine.seconds or chosen.tokens_in_time > MOST_EPOCHS / 2 * chosen.data_tokens):
-        values["epochs"] = MOST_EPOCHS if machine.seconds else float(f"{epochs:.2g}")
-    elif not has_length and not options.max_minutes:
-        values["max_minutes"] = seconds / 60  # --end_by is not kept for a resume.
+    if options.max_steps and not options.epochs and chosen.tokens < chosen.tokens_in_time:
+        positions = (options.accumulation_steps or USUAL_MICRO_BATCHES) * values["max_seq_len"]
+        values["batch_size"] = max(1, round(chosen.tokens / options.max_steps / positions))
+    elif not (has_length or machine.seconds):
+        values["epochs"] = float(f"{epochs:.2g}")
+    elif not has_length and (epochs > MOST_EPOCHS / 2 or not options.max_minutes):
+        values["epochs"] = min(MOST_EPOCHS, math.ceil(2 * epochs))  # With room for a machine that proves faster.
 
     # 3. Each doubling of the passes calls for more splitting, and from six passes on for dropout too.
     doublings = math.log2(min(max(epochs, 1), 2 * MOST_EPOCHS))
@@ -76,14 +79,16 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
     values["dropout"] = round(0.04 * max(0, doublings - 2.5) * can_recite, 2)
 
     # 4. The fast recipe, whose Muon learns most from each token. But a rate that is given alone is AdamW's.
+    # Either way, the settings that `fit` names are left to resolve.py, which will know the number of updates.
+    sized = {"batch_size", "accumulation_steps"} if "batch_size" in values else set()
+    values["fit"] = ("batch_size", "accumulation_steps", "weight_decay")
     if options.is_open("optimizer") and options.learning_rate is None and machine.can_use_muon:
         values |= read_config(type(options), "fast")
+    values["fit"] = tuple(name for name in values["fit"] if options.is_open(name) and name not in sized)
     values["min_updates"] = 0  # The size of an update is fitted instead.
-    fit = values.get("fit", ("batch_size", "accumulation_steps", "weight_decay"))
-    values["fit"] = tuple(filter(options.is_open, fit))
     fitted = options.filled(**{name: value for name, value in values.items() if options.is_open(name)})
 
-    why = "all that the time can train" if not all(trial.is_trained for trial in trials if trial.is_filled) else None
+    why = "all that the run has time for" if not all(trial.is_trained for trial in trials if trial.is_filled) else None
     why = "as given" if len(trials) == 1 else why or "all that the text can fill"
     notes = [
         f"For {_amount(data)} of text{_within(seconds)}, the run chooses what was left open:",
@@ -128,7 +133,7 @@ def _shapes(options: PretrainOptions, given: ModelConfig) -> list[ModelConfig]:
     for width in [options.hidden_size] if options.hidden_size else WIDTHS:
         layers = options.num_hidden_layers or round(1 + (STANDARD.num_hidden_layers - 1) * width / STANDARD.hidden_size)
         # Heads of about 64 numbers, as in the standard shape.
-        heads = next(count for count in range(max(1, round(width / 64)), 0, -1) if width % (16 * count) == 0)
+        heads = next((count for count in range(round(width / 64), 0, -1) if width % (16 * count) == 0), 1)
         shape = ModelConfig(width, layers, heads, 3 * width, num_attention_heads=heads)
         is_standard = (width, layers) == (STANDARD.hidden_size, STANDARD.num_hidden_layers)
         shapes.append(replace(STANDARD if is_standard else shape, vocab_size=given.vocab_size))
@@ -147,12 +152,15 @@ def _trial(
     # A small model makes little use of what lies far back.
     context = options.max_seq_len
     if options.is_open("max_seq_len"):
-        context = min(context, 128 * round(shape.num_hidden_layers / 2 + 0.1))
+        context = min(context, 128 * math.ceil(shape.num_hidden_layers / 2))
     shape = replace(shape, vocab_size=vocabulary, max_position_embeddings=context)
 
     speed = tokens_per_second(shape, machine)
-    epochs = options.epochs or (math.inf if options.max_steps else MOST_EPOCHS)
-    tokens = min(speed * seconds, data_tokens * epochs, tokens_in_steps(options, context))
+    positions = (options.accumulation_steps or USUAL_MICRO_BATCHES) * options.batch_size * context
+    in_steps = (options.max_steps or math.inf) * positions
+    # Updates of a size that the user has given cannot shrink, to keep the steps within the useful passes.
+    is_fixed = options.max_steps and not options.is_open("batch_size")
+    tokens = min(speed * seconds, in_steps, data_tokens * (options.epochs or (math.inf if is_fixed else MOST_EPOCHS)))
     return _Trial(shape, speed, data_tokens, speed * seconds, tokens)
 
 
@@ -170,7 +178,8 @@ def _fit_tuning(options: TuneOptions, data: DataFacts, shape: ModelConfig, machi
     is_short = not (options.epochs or options.max_steps)
     if is_short:
         wanted = math.sqrt(options.rows_to_learn_from * (shape.block_weights / 1e6) ** -0.8 / data.rows)
-        in_time = tokens_per_second(shape, machine) * (machine.seconds or PLANNED_SECONDS) / data.tokens
+        # A limit of the user's ends the run by itself, and can be raised to let it go on.
+        in_time = math.inf if machine.seconds else tokens_per_second(shape, machine) * PLANNED_SECONDS / data.tokens
         values["epochs"] = max(1, round(min(wanted, in_time)))
         more = f", though {round(wanted)} would serve better with more time" if wanted > 1.5 * values["epochs"] else ""
         notes.append(f"  {values['epochs']} x the data{more}")
