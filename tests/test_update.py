@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import fields
 from typing import get_args, get_type_hints
 
 import numpy as np
@@ -238,6 +239,7 @@ def test_the_best_evaluation_follows_the_declared_figure():
 
 @pytest.mark.parametrize("kind", STAGE_OPTIONS.values())
 def test_every_number_option_has_bounds(kind):
-    numbers = {name for name, hint in get_type_hints(kind).items() if {int, float} & {hint, *get_args(hint)}}
+    hints = get_type_hints(kind)
+    numbers = {each.name for each in fields(kind) if {int, float} & {hints[each.name], *get_args(hints[each.name])}}
     checked_elsewhere = {"data_weights", "reward_weights", *SHAPE_FLAGS, *EXPERT_FLAGS}
-    assert numbers - bounds_of(kind).keys() <= {"default_rate", *checked_elsewhere}
+    assert numbers - bounds_of(kind).keys() <= checked_elsewhere
