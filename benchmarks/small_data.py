@@ -62,7 +62,10 @@ def neighbours(chosen: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each changes one thing. What follows from that is still chosen by the run."""
     yield "wider", {"hidden_size": chosen["hidden_size"] + 32}
     yield "twice the vocabulary", {"vocab_size": 2 * chosen["vocab_size"]}
-    yield "half the update", {"batch_size": max(1, chosen["batch_size"] // 2)}
+    yield (
+        "half the update",
+        {"batch_size": max(1, chosen["batch_size"] * chosen["accumulation_steps"] // 2), "accumulation_steps": 1},
+    )
 
 
 def compare_texts(options: Options) -> None:

@@ -125,6 +125,16 @@ def test_tuning_suits_its_passes_and_its_rate_to_the_rows_and_the_model():
     assert tuned(50, "tiny", stage="grpo").epochs is None
 
 
+def test_tuning_in_little_time_makes_smaller_updates():
+    def rows_an_update(*flags):
+        options = fitted(*flags, stage="sft", rows=3000, size=3e6, shape=PRESETS["tiny"]).options
+        machine = MachineFacts("cpu", 1, "float32", 2, 2, LAPTOP, options.max_minutes and 60 * options.max_minutes)
+        options = resolve(options, DataFacts(3e6, tokens=1e6), PRESETS["tiny"], machine).options
+        return options.batch_size * options.accumulation_steps
+
+    assert 4 * rows_an_update("--max_minutes", 1) < rows_an_update()
+
+
 @pytest.mark.parametrize(
     ("flags", "facts", "fraction"),
     [

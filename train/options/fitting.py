@@ -145,7 +145,7 @@ def _trial(
 ) -> _Trial:
     # A token is learned only if it is seen often, and a narrow model should not be mostly embedding.
     # But a Chinese character that has no token of its own takes three.
-    words = min(256 + 0.8 * math.sqrt(data.bytes), 16 * shape.hidden_size)
+    words = min(256 + data.bytes**0.75 / 18, 32 * shape.hidden_size)
     vocabulary = min(STANDARD.vocab_size, 64 * math.ceil((words + data.wide_characters) / 64))
     vocabulary = options.vocab_size or (shape.vocab_size if options.tokenizer else vocabulary)
     data_tokens = data.tokens or data.bytes / _bytes_a_token(vocabulary)
@@ -197,7 +197,7 @@ def _fit_tuning(options: TuneOptions, data: DataFacts, shape: ModelConfig, machi
     if is_small and options.is_open("val_fraction") and not (options.val_path or data.has_split or options.patience):
         values["val_fraction"] = 0.0
         notes.append("  to teach every row, and hold none out; --val_path with other wordings would measure the model")
-    fitted = options.filled(fit_to_data=False, **{name: values[name] for name in filter(options.is_open, values)})
+    fitted = options.filled(**{name: values[name] for name in filter(options.is_open, values)})
     is_capped = is_short and not machine.seconds and values["epochs"] > 1
     return Fitted(fitted, notes if notes[1:] else [], LONGEST_SECONDS if is_capped else None)
 

@@ -59,7 +59,7 @@ def resolve(
     assert data.tokens is not None
     in_epochs = data.tokens * options.epoch_limit if options.epoch_limit else math.inf
     in_time = math.inf
-    if options.fit and machine.seconds:
+    if (options.fit or options.fit_to_data) and machine.seconds:
         in_time = machine.seconds * tokens_per_second(shape, machine)
 
     # 2. The size of an update. It decides which rows each update holds, so a resumed run keeps its own.
@@ -82,7 +82,7 @@ def resolve(
     if not resumed:
         updates = min(options.max_steps or math.inf, min(in_epochs, in_time) / positions)
         options = options.filled(**_settings_for_length(options, updates, shape.hidden_size))
-        if options.fit_to_data and "weight_decay" in options.fit:  # Only fitted pretraining leaves that flag on.
+        if options.fit_to_data and options.stage == "pretrain" and "weight_decay" in options.fit:
             options = options.filled(weight_decay=_decay_against_reciting(options, data.tokens / positions))
             if options.is_open("embedding_decay"):  # Less, since a rare token is seldom there to be learned again.
                 options = options.filled(embedding_decay=round(options.weight_decay / 4, 3))
@@ -134,15 +134,13 @@ def _new_size(
 
     # c. Small enough to make --min_updates. Accumulation goes first: fewer micro-batches cost no speed, smaller do.
     fewest = fewest_updates(options)
-    most_rows = in_epochs / fewest / options.max_seq_len if fewest else math.inf
+    most_rows = (tokens if options.fit_to_data else in_epochs) / fewest / options.max_seq_len if fewest else math.inf
     if most_rows < size.micro_batches * size.batch_size:
         micro_batches = max(1, int(most_rows / size.batch_size / processes)) * processes
         smaller = UpdateSize(micro_batches, min(size.batch_size, max(1, round(most_rows / micro_batches))))
         if smaller != size:
             size, rows = smaller, counted(smaller.micro_batches * smaller.batch_size, "full-length row")
-            notes.append(
-                f"There is little data, so the run shrinks its updates to {rows} each, to make enough (--min_updates)."
-            )
+            notes.append(f"The run is short, so it shrinks its updates to {rows} each, to make enough (--min_updates).")
 
     # d. Large enough for a GRPO group. It gets more micro-batches and not larger ones, so the memory stays as it was.
     if options.fewest_rows > size.micro_batches * size.batch_size:

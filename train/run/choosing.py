@@ -71,7 +71,8 @@ def fitted_to_data(
     if fitted.seconds_at_most:  # In case the machine proves slower than it seemed.
         end = on_first_process(lambda: time.time() + (fitted.seconds_at_most or 0))
         options = options.filled(end_by=datetime.fromtimestamp(end).astimezone().isoformat())
-    return replace(stage, options=options), stage.initial_model(options) if options.fit_to_data else initial
+    is_reshaped = options.fit_to_data and initial.loaded is None
+    return replace(stage, options=options), stage.initial_model(options) if is_reshaped else initial
 
 
 def resolved(
