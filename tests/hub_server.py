@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
             "/api/models/(.+)/preupload/main": self.preupload,
             "/api/models/(.+)/commit/main": self.commit,
             "/api/(?:models|datasets)/(.+)/tree/[^/]+": self.tree,
-            "/api/models/([^/]+/[^/]+)(?:/revision/.+)?": self.info,
+            "/api/(?:models|datasets)/([^/]+/[^/]+)(?:/revision/.+)?": self.info,
             r"/(.+)\.git/info/lfs/objects/batch": self.lfs_batch,
             "/large-files/(.+)": self.store,
             "/(?:datasets/)?(.+)/resolve/[^/]+/(.+)": self.download,

@@ -6,10 +6,10 @@ import pytest
 from runs import SHAPE, assert_same_run, column, flags
 from support import mindling
 
-from mindling.train.options import PretrainOptions, SFTOptions
+from mindling.train.dpo import dpo
+from mindling.train.options import DPOOptions, PretrainOptions
 from mindling.train.options.settings import parse_options, saved_settings
 from mindling.train.pretrain import pretrain
-from mindling.train.sft import sft
 
 
 @pytest.fixture
@@ -47,5 +47,5 @@ def test_a_resumed_run_has_its_own_settings(tmp_path, command):
 
 
 def test_the_built_in_sample_has_its_recipe(tmp_path, base_model):
-    run = sft(SFTOptions(model=str(base_model), out_dir=tmp_path, max_steps=1, val_fraction=0))
-    assert saved_settings(run)["epochs"] == 2
+    run = dpo(DPOOptions(model=str(base_model), out_dir=tmp_path, max_steps=1, val_fraction=0))
+    assert saved_settings(run)["learning_rate"] == 1e-4
