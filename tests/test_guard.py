@@ -91,6 +91,7 @@ def test_an_overflow_is_routine(tmp_path, train):
     assert "step 3: overflow" in train({"overflow_at": [3]}, dtype="float16", loss_scale=1024, max_steps=5)
     assert events(tmp_path) == ["overflow"]
     assert column(tmp_path, "loss_scale") == [(1, 1024), (2, 1024), (3, 512), (4, 512), (5, 512)]
+    assert "Loss scale" in plotted(tmp_path)
     assert read_state(tmp_path / "checkpoints/step-000005")["run"]["window"] == 6  # Five steps took six batches.
 
 
@@ -133,7 +134,7 @@ def test_trouble_that_returns_goes_further_back_and_down_the_ladder(tmp_path, tr
     expected = ["back to step 6", "back to step 3", "fixed at 1024", "back to step 0", "float32"]
     assert all(text in row["detail"] for text, row in zip(expected, rows(tmp_path, "event"), strict=True))
     assert "loss_scale" not in rows(tmp_path, "loss")[-1]
-    assert "Loss scale" in plotted(tmp_path)
+    assert "Loss scale" not in plotted(tmp_path)  # Every step was run again in float32.
 
 
 def test_the_remedies_survive_a_kill(tmp_path, command):
