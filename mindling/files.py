@@ -17,7 +17,7 @@ STAGED = ".staged"
 
 
 @contextmanager
-def written_aside(target: Path, make_room: Callable[[Path], None] | None = None) -> Iterator[Path]:
+def atomic_write(target: Path, make_room: Callable[[Path], None] | None = None) -> Iterator[Path]:
     """Yield a temporary path for a file or folder. When the block ends, flush it and rename it to `target`.
 
     A folder that is in the way is given to `make_room`, or else deleted.
@@ -41,15 +41,15 @@ def written_aside(target: Path, make_room: Callable[[Path], None] | None = None)
 
 @contextmanager
 def written_into(folder: Path, last: str) -> Iterator[Path]:
-    """Like `written_aside`, for a folder that the user names. One that exists may be a mount point, and has to stay.
+    """Like `atomic_write`, for a folder that the user names. One that exists may be a mount point, and has to stay.
 
     Its files are replaced one by one. The file `last`, by which programs know such a folder, goes first and comes last.
     """
     if not folder.is_dir():
-        with written_aside(folder) as aside:
+        with atomic_write(folder) as aside:
             yield aside
         return
-    with written_aside(staged := folder / STAGED) as aside:
+    with atomic_write(staged := folder / STAGED) as aside:
         yield aside
     try:
         remove(folder / last)

@@ -105,7 +105,7 @@ def save_model(
     stages: Sequence[Mapping[str, Any]] = (),
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Write a model folder, with any adapter merged. Use `written_aside` to make it all or nothing."""
+    """Write a model folder, with any adapter merged. Use `atomic_write` to make it all or nothing."""
     save_description(folder, model.config, tokenizer, stages, dtype)
     weights = {name: weight.to("cpu", dtype).contiguous() for name, weight in stored_weights(model).items()}
     save_tensors(weights, folder / WEIGHT_FILES[0])

@@ -52,10 +52,11 @@ def test_the_chats_of_the_first_release_are_still_the_first_rows():
     assert hashlib.sha256(rows).hexdigest()[:16] == "b7087baf0a155756"
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
-    """A third of its usual updates are enough for most of the answers, and an untrained model gives none."""
-    out = mindling("demo", "--max_steps", 350, "--out_dir", tmp_path / "demo").out
-    assert int(re.search(r"(\d+) of 10 answers are right", out)[1]) >= 5
+    """On its defaults it gets all ten. Another processor rounds differently, which may cost one or two."""
+    out = mindling("demo", "--out_dir", tmp_path / "demo").out
+    assert int(re.search(r"(\d+) of 10 answers are right", out)[1]) >= 8
 
 
 def test_the_demo_asks_the_model_that_it_trained(tmp_path, monkeypatch):

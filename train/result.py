@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindling.errors import MindlingError
 from mindling.figures import SAMPLED_SHARE
-from mindling.files import write_json, written_aside
+from mindling.files import atomic_write, write_json
 from mindling.locate import VERDICT
 from mindling.manifest import find_damage
 from mindling.train.checkpoint.checkpointer import Checkpointer
@@ -107,7 +107,7 @@ class ResultChooser:
         after = chosen.state.held_out if size.rows else {}
         before = next((row for row in first if after and after.keys() <= row.keys()), {})
         verdict = Evidence(progress, objective, self.baselines, size, self.data, before, after, marks).verdict()
-        with written_aside(folder / VERDICT) as aside:
+        with atomic_write(folder / VERDICT) as aside:
             write_json(aside, verdict._replace(weights=self._describe(chosen))._asdict())
         metrics.draw(objective.declared)
         chosen.load()

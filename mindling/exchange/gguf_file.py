@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.files import written_aside
+from mindling.files import atomic_write
 from mindling.model.config import ModelConfig
 from mindling.model.folder import LoadedModel
 from mindling.model.gpt import GPT
@@ -49,7 +49,7 @@ def write_gguf(loaded: LoadedModel, target: Path, modelfile: Path, dtype: str) -
         raise MindlingError("llama.cpp rescales the experts' weights, and this model does not. Use --format hf.")
     storage, file_type = DTYPES[dtype]
 
-    with written_aside(modelfile) as text_file, written_aside(target) as file:
+    with atomic_write(modelfile) as text_file, atomic_write(target) as file:
         text_file.write_text(_modelfile_text(loaded, target.name), encoding="utf-8", newline="\n")
         with closing(gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[_architecture(config)])) as writer:
             writer.add_name(target.stem)

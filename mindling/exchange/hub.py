@@ -17,7 +17,7 @@ from mindling.console import say, shell_command, warn
 from mindling.errors import MindlingError
 from mindling.exchange.destination import check_weights_fit
 from mindling.exchange.model_card import model_card
-from mindling.files import written_aside
+from mindling.files import atomic_write
 from mindling.hubs import HUB_ID, MODELSCOPE, modelscope, modelscope_id, reason_of, status_of, was_refused
 from mindling.model.folder import load_model, save_model, stored_dtype
 
@@ -208,7 +208,7 @@ def files_to_upload(model: str | Path, repo_id: str) -> Iterator[list[Path]]:
     check_weights_fit(loaded.model, dtype)
     with TemporaryDirectory(prefix="mindling-push-") as temporary:
         upload = Path(temporary) / "upload"
-        with written_aside(upload) as folder:
+        with atomic_write(upload) as folder:
             save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, dtype)
             if curves is not None:
                 shutil.copyfile(curves, folder / CURVES)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.files import read_json, set_aside, write_json, written_aside
+from mindling.files import atomic_write, read_json, set_aside, write_json
 from mindling.locate import PLAN_FILE
 from mindling.plan.steps import Step
 from mindling.train.options.settings import ABOUT_THE_MACHINE
@@ -67,7 +67,7 @@ class Ledger:
 
     def save(self) -> None:
         steps = {name: asdict(entry) for name, entry in self.steps.items()}
-        with written_aside(self.out_dir / PLAN_FILE) as aside:
+        with atomic_write(self.out_dir / PLAN_FILE) as aside:
             write_json(aside, {"mindling_plan": FORMAT, "out_dir": str(self.out_dir), "steps": steps})
 
     def is_finished(self, step: Step) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from mindling.console import say, warn
 from mindling.errors import MindlingError
-from mindling.files import read_json, remove, set_aside, write_json, written_aside
+from mindling.files import atomic_write, read_json, remove, set_aside, write_json
 from mindling.locate import checkpoint_folders, checkpoint_step
 from mindling.manifest import MANIFEST, STATE, TENSORS, digests, find_damage, read_manifest
 from mindling.model.tensor_files import save_tensors
@@ -32,7 +32,7 @@ def write_checkpoint(
     state: Mapping[str, Any],
     val_loss: float | None,
 ) -> None:
-    with written_aside(folder, make_room=discard) as aside:
+    with atomic_write(folder, make_room=discard) as aside:
         write_model(aside)
         save_tensors(tensors, aside / TENSORS)
         write_json(aside / STATE, state)
@@ -132,7 +132,7 @@ def journal_path(run: Path) -> Path:
 
 
 def write_rollback(run: Path, rollback: Rollback) -> None:
-    with written_aside(journal_path(run)) as aside:
+    with atomic_write(journal_path(run)) as aside:
         write_json(aside, asdict(rollback))
 
 

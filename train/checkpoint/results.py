@@ -8,7 +8,7 @@ from typing import Any
 
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.files import remove, set_aside, write_json, written_aside
+from mindling.files import atomic_write, remove, set_aside, write_json
 from mindling.model.folder import save_description, save_model, save_tokenizer_and_record, stored_weights
 from mindling.model.gpt import GPT
 from mindling.model.lora import (
@@ -103,5 +103,5 @@ def _write_result(target: Path, write: Callable[[Path], None]) -> None:
         else:
             keep_earlier(old)
 
-    with written_aside(target, make_room) as new:
+    with atomic_write(target, make_room) as new:
         write(new)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mindling.figures import HELD_OUT, SAMPLED_SHARE, Figure, figure_named
-from mindling.files import written_aside
+from mindling.files import atomic_write
 
 Row = dict[str, Any]
 
@@ -118,7 +118,7 @@ def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path, declared: Seque
             axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         if (index == 1 and len(runs) > 1) or (key in LISTS and 0 < len(axes.get_legend_handles_labels()[0]) <= 10):
             axes.legend()
-    with written_aside(target) as aside, warnings.catch_warnings():
+    with atomic_write(target) as aside, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The default font has no Chinese for a run's name.
         figure.savefig(aside, format=target.suffix.removeprefix(".") or "png", dpi=100)
 

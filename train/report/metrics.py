@@ -14,7 +14,7 @@ from accelerate.utils import is_swanlab_available, is_tensorboard_available
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.figures import Figure
-from mindling.files import read_json, write_error, write_json, written_aside
+from mindling.files import atomic_write, read_json, write_error, write_json
 from mindling.train.options import TrainOptions
 from mindling.train.options.groups import ReportOptions
 from mindling.train.options.settings import config_values
@@ -97,7 +97,7 @@ def _rewind(path: Path, step: int) -> None:
     if lines and not lines[-1][0].endswith(b"\n") and lines[-1][0].startswith(b'{"step"'):
         lines.pop()  # A kill has cut it short. Any other line that is not ours stays as it is.
     kept = [line for line, row in lines if row is None or row["step"] <= step or not row.keys() & MEASURED]
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         aside.write_bytes(b"".join(line.rstrip(b"\r\n") + b"\n" for line in kept))
 
 
@@ -118,7 +118,7 @@ def run_id(folder: Path, tracker: str) -> str:
     """The same each time that the run is resumed."""
     id_file = folder / f"{tracker}_id.txt"
     if not id_file.exists():
-        with written_aside(id_file) as aside:
+        with atomic_write(id_file) as aside:
             aside.write_text(secrets.token_hex(8))
     return id_file.read_text().strip()
 
@@ -183,6 +183,6 @@ class SwanLabAxis:
         row = {key: swanlab.Text(value) if isinstance(value, str) else value for key, value in values.items()}
         row |= {"step": step} if place > self.latest.get("step", -1) else {}
         self.latest |= dict.fromkeys(row, place)
-        with written_aside(self.file) as aside:  # First, so that a kill cannot make a place be used twice.
+        with atomic_write(self.file) as aside:  # First, so that a kill cannot make a place be used twice.
             write_json(aside, {"offset": self.offset, "latest": self.latest})
         tracker.log(row, step=place)

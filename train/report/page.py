@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader
 from mindling.console import is_first_process, printable, say
 from mindling.errors import MindlingError
 from mindling.figures import SAMPLED_SHARE, Figure, figure_named, recorded_figures
-from mindling.files import set_aside, written_aside
+from mindling.files import atomic_write, set_aside
 from mindling.locate import REPORT
 from mindling.text import counted
 from mindling.train.options.groups import ScheduleOptions
@@ -45,7 +45,7 @@ def _templates(folder: Path) -> Environment:
 def write_html(template: Path, target: Path, **values: object) -> None:
     """Whatever text is among the values stays text."""
     page = _templates(template.parent).get_template(template.name).render(**values)
-    with written_aside(target) as aside:
+    with atomic_write(target) as aside:
         aside.write_text(printable(page), encoding="utf-8", errors="backslashreplace")
 
 

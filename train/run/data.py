@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from mindling.console import say, warn
 from mindling.errors import MindlingError
-from mindling.files import written_aside
+from mindling.files import atomic_write
 from mindling.sample import sample_rows
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.batches import Batch
@@ -251,6 +251,6 @@ def rows_as_file(stage: str, rows: list[dict[str, Any]]) -> Path:
     path = cache_folder() / f"generated-{stage}-{xxhash.xxh3_64_hexdigest(content)}.jsonl"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            with written_aside(path) as aside:
+            with atomic_write(path) as aside:
                 aside.write_bytes(content)
     return path

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.files import set_aside, write_error, written_aside
+from mindling.files import atomic_write, set_aside, write_error
 from mindling.locate import STARTING_MODEL, checkpoint_folders, is_hub_name, is_run_folder, made_by_run
 from mindling.manifest import MANIFEST
 from mindling.model.folder import find_base, save_model
@@ -127,10 +127,10 @@ def write_config(options: TrainOptions, folder: Path) -> None:
     path = folder / "config.toml"
     if path.exists() and path.read_bytes() != tomli_w.dumps(read_toml(path)).encode(errors="surrogateescape"):
         # Comments, or a layout of the user's own. It is copied, since a run must never be without its config.toml.
-        with written_aside(copy := folder / ".config.toml.edited") as aside:
+        with atomic_write(copy := folder / ".config.toml.edited") as aside:
             aside.write_bytes(path.read_bytes())
         say(f"config.toml was edited by hand, and is kept as {set_aside(copy, folder / 'config-edited.toml')}.")
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         aside.write_bytes(tomli_w.dumps(config_values(options)).encode(errors="surrogateescape"))
 
 
@@ -188,7 +188,7 @@ def keep_base(stage: Stage, initial: InitialModel, folder: Path, resumed: bool) 
 
     def write() -> None:
         if not (resumed and copy.is_dir()):
-            with written_aside(copy) as aside:
+            with atomic_write(copy) as aside:
                 save_model(aside, base.model, base.tokenizer, base.stages)
 
     on_first_process(write)

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from mindling import __version__
 from mindling.errors import MindlingError
-from mindling.files import read_json, remove, write_error, write_json, written_aside
+from mindling.files import atomic_write, read_json, remove, write_error, write_json
 
 ORIGIN, LONGEST_UNUSED_SECONDS = "origin.json", 30 * 24 * 3600
 
@@ -43,7 +43,7 @@ def cached(paths: Sequence[Path], step: str, write: Callable[[Path], None]) -> P
         raise write_error(entry.parent, error) from error
     with FileLock(entry.with_suffix(".lock")):
         if not (entry / "data").exists():
-            with written_aside(entry) as aside:
+            with atomic_write(entry) as aside:
                 aside.mkdir(mode=0o700)
                 write(aside / "data")
                 write_json(aside / ORIGIN, about)

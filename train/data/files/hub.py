@@ -17,7 +17,7 @@ from fsspec.utils import glob_translate
 from mindling import hubs
 from mindling.console import say
 from mindling.errors import MindlingError
-from mindling.files import read_json, write_json, written_aside
+from mindling.files import atomic_write, read_json, write_json
 from mindling.text import counted
 from mindling.train.data.convert.cache import cache_folder
 from mindling.train.data.convert.kinds import DATA_SUFFIXES, suffix_of
@@ -103,7 +103,7 @@ class HubFiles:
                     f"{self.pattern} cannot be reached, and its files may not all be in the cache. {self._offline_cure}"
                 ) from error
             return dict(read_json(self.listing_file))
-        with FileLock(self.listing_file.with_suffix(".lock")), written_aside(self.listing_file) as aside:
+        with FileLock(self.listing_file.with_suffix(".lock")), atomic_write(self.listing_file) as aside:
             write_json(aside, sizes)
         return sizes
 
