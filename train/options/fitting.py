@@ -24,8 +24,10 @@ PLANNED_SECONDS, LONGEST_SECONDS = 11 * 60, 14 * 60
 STANDARD = PRESETS["26m"]
 WIDTHS = (96, 128, 160, 192, 256, 320, 384, 448, STANDARD.hidden_size)
 # For each weight of the blocks: the tokens that training needs, and the distinct tokens that the data must hold.
-TOKENS_A_WEIGHT, DATA_A_WEIGHT = 6, 0.25
-MOST_EPOCHS = 30
+TOKENS_A_WEIGHT, DATA_A_WEIGHT = 6, 0.05
+# Passes beyond the first number teach little, and a model is well trained by the second.
+MOST_EPOCHS, MANY_EPOCHS = 30, 20
+FEWEST_UPDATES_AN_EPOCH = 50
 # Fewer chats than this are facts to be taught, more than a sample to be measured.
 FEWEST_CHATS_TO_HOLD_OUT = 1000
 TUNING_UPDATES = 600
@@ -85,7 +87,8 @@ def _fit_pretraining(options: PretrainOptions, data: DataFacts, shape: ModelConf
     if options.is_open("optimizer") and options.learning_rate is None and machine.can_use_muon:
         values |= read_config(type(options), "fast")
     values["fit"] = tuple(name for name in values["fit"] if options.is_open(name) and name not in sized)
-    values["min_updates"] = 0  # The size of an update is fitted instead.
+    is_size_open = {"batch_size", "accumulation_steps"} <= set(values["fit"])
+    values["min_updates"] = round(FEWEST_UPDATES_AN_EPOCH * epochs) if is_size_open else 0
     fitted = options.filled(**{name: value for name, value in values.items() if options.is_open(name)})
 
     why = "all that the run has time for" if not all(trial.is_trained for trial in trials if trial.is_filled) else None
@@ -122,7 +125,7 @@ class _Trial:
 
     @property
     def is_trained(self) -> bool:
-        return self.tokens >= TOKENS_A_WEIGHT * self.shape.block_weights
+        return self.tokens >= min(TOKENS_A_WEIGHT * self.shape.block_weights, MANY_EPOCHS * self.data_tokens)
 
 
 def _shapes(options: PretrainOptions, given: ModelConfig) -> list[ModelConfig]:

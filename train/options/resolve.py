@@ -138,9 +138,10 @@ def _new_size(
     if most_rows < size.micro_batches * size.batch_size:
         micro_batches = max(1, int(most_rows / size.batch_size / processes)) * processes
         smaller = UpdateSize(micro_batches, min(size.batch_size, max(1, round(most_rows / micro_batches))))
-        if smaller != size:
-            size, rows = smaller, counted(smaller.micro_batches * smaller.batch_size, "full-length row")
+        if smaller != size and not options.fit_to_data:
+            rows = counted(smaller.micro_batches * smaller.batch_size, "full-length row")
             notes.append(f"The run is short, so it shrinks its updates to {rows} each, to make enough (--min_updates).")
+        size = smaller
 
     # d. Large enough for a GRPO group. It gets more micro-batches and not larger ones, so the memory stays as it was.
     if options.fewest_rows > size.micro_batches * size.batch_size:
