@@ -79,9 +79,9 @@ def test_only_a_run_with_no_limit_gets_a_deadline_and_a_long_limit_is_not_used_u
 
 def test_given_steps_keep_their_size_unless_that_would_pass_over_the_text_too_often():
     few, many = (fitted("--max_steps", steps, size=1e5).options for steps in (10, 1000))
-    assert (few.batch_size, many.batch_size, many.epochs) == (16, 3, None)
+    assert (few.batch_size, many.batch_size, many.epochs) == (16, 1, None)
     with_time = fitted("--max_steps", 1000, "--max_minutes", 1000, size=1e5).options
-    assert with_time.batch_size == 3 and not {"batch_size", "accumulation_steps"} & set(with_time.fit)
+    assert with_time.batch_size == 1 and not {"batch_size", "accumulation_steps"} & set(with_time.fit)
 
 
 def test_a_cautious_rate_gets_no_more_decay_than_the_usual_one_could_bear():

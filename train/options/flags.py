@@ -15,12 +15,13 @@ from mindling.train.options.stages import TrainOptions
 
 def typed_flags(kind: type[TrainOptions], args: Sequence[str] | None) -> dict[str, Any]:
     """Only those that were typed. One with its default value is among them, since it has to win over a recipe."""
-    sections = asdict(parse_flags(_in_sections(kind), args, f"mindling {kind.stage}")).values()
+    hashable: type = kind
+    sections = asdict(parse_flags(_in_sections(hashable), args, f"mindling {kind.stage}")).values()
     return {name: value for section in sections for name, value in section.items() if value is not None}
 
 
 @cache
-def _in_sections(kind: Any) -> type[Any]:
+def _in_sections(kind: type[TrainOptions]) -> type[Any]:
     """Every flag is None unless it is typed. Those that matter most come first, and the others in their groups."""
     groups = [group for group in reversed(kind.__mro__) if "__dataclass_fields__" in vars(group)]
     meanings = {entry.arg_name: entry.description for group in groups for entry in parse_from_object(group).params}
