@@ -15,6 +15,7 @@ COMMANDS = {
     "dpo": ("mindling.train.dpo", "Teach a chat model to prefer better answers"),
     "distill": ("mindling.train.distill", "Train a small model with a larger one as its teacher"),
     "grpo": ("mindling.train.grpo", "Teach a chat model to earn a reward"),
+    "synthesize": ("mindling.commands.synthesize", "Have a teacher model write chats from an FAQ or from documents"),
     "tokenizer": ("mindling.commands.train_tokenizer", "Train a tokenizer"),
     "inspect": ("mindling.commands.inspect_data", "Show what training would see in a file"),
     "eval": ("mindling.commands.evaluate", "Measure a model on files of text, chats or pairs"),

@@ -180,9 +180,10 @@ def test_a_short_run_is_poor_and_needs_time(tmp_path, command, val):
 
 def test_the_lookup_goes_by_rare_runs_of_characters():
     known = {"How do I change my PIN?": "pin", "How do I change my address?": "address", "怎么挂失银行卡？": "lost"}
-    lookup = Lookup(questions_of(chat(*each) for each in known.items()))
+    lookup = Lookup(list(known))
     asked = {"new ADRESS": "address", "how do i get my pin": "pin", "我要挂失银行卡": "lost"}
-    assert {text: lookup.answer(*questions_of([chat(text, "?")])) for text in asked} == asked
+    assert {text: list(known.values())[lookup.nearest(text)] for text in asked} == asked
+    assert lookup.nearest("zzz") is None
 
 
 def test_general_chats_need_not_be_recited():

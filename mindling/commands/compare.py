@@ -13,9 +13,9 @@ from mindling.errors import MindlingError
 from mindling.program import parse_flags
 
 if TYPE_CHECKING:
-    from mindling.judge.scoring import DataFile
     from mindling.model.folder import LoadedModel
     from mindling.tokenizer.turns import Chat
+    from mindling.train.data.rows.formats import DataFile
 
 PROMPTS_FROM_DATA, OPENING_CHARACTERS, PIECE_BYTES = 5, 40, 8192
 
@@ -38,9 +38,10 @@ def main(args: Sequence[str]) -> None:
         raise MindlingError("--model needs two models or more. For one, use `mindling eval`.")
 
     from mindling.judge.comparison import EXPLANATION, Comparison, table_of
-    from mindling.judge.scoring import Scorer, last_words, open_files, usual_length
+    from mindling.judge.scoring import Scorer, last_words, usual_length
     from mindling.locate import SMALL_FILES, locate
     from mindling.model.record import read_stages
+    from mindling.train.data.rows.formats import open_files
     from mindling.train.report.page import has_mark
 
     if options.out and options.out.is_dir():

@@ -3,14 +3,18 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from mindling.commands.running import LoadingOptions
 from mindling.console import printable, warn
 from mindling.errors import MindlingError
+from mindling.files import atomic_write, write_json
 from mindling.model.sampling import Sampling
 from mindling.program import parse_flags
 from mindling.train.options.bounds import Count, Length
 from mindling.train.options.data import DataOptions
+
+WORST_KEPT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +52,19 @@ class Options(JudgingOptions):
     """A run folder, a checkpoint, a model folder or a Hub id."""
     reference: str | None = None
     """The model that DPO started from. Pairs then also get the reward accuracy that DPO reports."""
+    out: Path | None = None
+    """Also write the JSON object to this file."""
 
 
 def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling eval")
 
-    from mindling.judge.scoring import Scorer, as_json, as_lines, open_files, usual_length
+    from mindling.judge.answers import beside_lookup, in_words, taught_questions, worst_of
+    from mindling.judge.scoring import Scorer, as_json, as_lines, usual_length
+    from mindling.train.data.rows.formats import open_files
 
+    if options.out and options.out.exists():
+        raise MindlingError(f"{options.out} exists. Delete it, or give another --out.")
     files, loaded = open_files(options), options.load(options.model)
     reference = options.load(options.reference) if options.reference else None
     if reference and reference.tokenizer.fingerprint != loaded.tokenizer.fingerprint:
@@ -72,12 +82,22 @@ def main(args: Sequence[str]) -> None:
     )
     scores = [(file, scorer.score(file)) for file in files]
     together = [own for _, own in scores]
+    answers = [answer for own in together for answer in own.answers]
+    result = as_json(together)
+    result["files"] = [{"file": file.name, "stage": file.stage} | as_json([own]) for file, own in scores]
+    if answers:
+        result["worst"] = [each._asdict() for each in worst_of(answers, WORST_KEPT) if not each.is_right]
+    if answers and (taught := taught_questions(options.model)):
+        result["beside_lookup"] = beside_lookup(answers, taught)
+    if options.out:
+        with atomic_write(options.out) as aside:
+            write_json(aside, result)
     if options.json:
-        each = [{"file": file.name, "stage": file.stage} | as_json([own]) for file, own in scores]
-        print(json.dumps(as_json(together) | {"files": each}))
+        print(json.dumps(result))
         return
     lines = [line for file, own in scores for line in as_lines(file.name, [own])]
     if len(files) > 1:
         lines += as_lines("All files", together)
+    lines += in_words(result["beside_lookup"]) if "beside_lookup" in result else []
     print(printable("\n".join(lines)))
     print("Brackets hold 95% intervals. To tell whether one model is better than another, use `mindling compare`.")

@@ -10,14 +10,20 @@ from typing import Any
 
 import tyro
 
-from mindling.commands import export, push, train_tokenizer
+from mindling.commands import evaluate, export, push, synthesize, train_tokenizer
 from mindling.console import say, shell_command
 from mindling.errors import MindlingError
 from mindling.plan.steps import BUILT_IN, Plan, built_in_text, plan_of
 from mindling.program import parse_flags
 from mindling.train.options.settings import read_toml
 
-OTHER_COMMANDS: dict[str, type] = {"tokenizer": train_tokenizer.Options, "export": export.Options, "push": push.Options}
+OTHER_COMMANDS: dict[str, type] = {
+    "synthesize": synthesize.Options,
+    "tokenizer": train_tokenizer.Options,
+    "eval": evaluate.Options,
+    "export": export.Options,
+    "push": push.Options,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +62,13 @@ def main(args: Sequence[str]) -> None:
     with chdir(folder):  # A plan's paths are relative to it.
         plan = read_plan(file.name, content | given)
 
+        from mindling.plan.report import findings_of
         from mindling.plan.running import run_plan
         from mindling.train.report.verdict import read_verdict
 
         report = run_plan(plan, again, redo=options.redo, dry_run=options.dry_run, started=started)
         last = [step.result for step in plan.steps if step.trains and step.result][-1:]
+        findings = [] if options.dry_run else [findings_of(step) for step in plan.steps if step.command == "eval"]
     if not options.dry_run:
         say("\nThe plan has finished.")
         for model in last:
@@ -69,6 +77,8 @@ def main(args: Sequence[str]) -> None:
             if not (verdict and verdict.is_poor):
                 serve = shell_command(["mindling", "serve", "--model", folder / model])
                 say(f"To try its model in a browser: {serve}")
+        for each in findings:
+            say(f"On {each.data}: {' '.join(each.sentences)}")
         say("Its report is:")
         print(folder / report)
 

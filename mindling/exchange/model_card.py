@@ -87,7 +87,9 @@ def _shape(loaded: LoadedModel) -> str:
 def _training(stages: list[dict[str, Any]]) -> str:
     if not stages:
         return "These weights came with no record of their training."
-    return _table(["Stage", "Data", "Steps", "Tokens", "Settings", "Held-out"], [_row(stage) for stage in stages])
+    table = _table(["Stage", "Data", "Steps", "Tokens", "Settings", "Held-out"], [_row(stage) for stage in stages])
+    teachers = ", ".join(dict.fromkeys(_cell(name) for stage in stages for name in stage.get("written_by", ())))
+    return f"{table}\n\nIt was trained on model-written chats, by {teachers}." if teachers else table
 
 
 def _row(stage: dict[str, Any]) -> list[str]:

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from mindling.console import Progress, say
 from mindling.errors import MindlingError
+from mindling.judge.answers import Answer, worst_of
 from mindling.judge.statistics import STATISTICS, Estimate, Terms, answer_terms, estimate, written
 from mindling.model.completion import Completion, Prompter, PromptTooLongError, complete
 from mindling.model.folder import LoadedModel
@@ -21,32 +22,16 @@ from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.turns import Chat, body_of
 from mindling.train.data.batching.batches import Batch
 from mindling.train.data.batching.padding import group_by_length, input_length
-from mindling.train.data.files.blocks import Blocks
-from mindling.train.data.files.inputs import open_inputs
-from mindling.train.data.rows.checking import check_sources, refuse_absent_keys, verdict
-from mindling.train.data.rows.documents import Documents, pieces_of
+from mindling.train.data.rows.documents import pieces_of
 from mindling.train.data.rows.examples import Tokens
-from mindling.train.data.rows.formats import read_as
+from mindling.train.data.rows.formats import DataFile
 from mindling.train.data.rows.preferences import Pair
 from mindling.train.data.rows.prompts import before_last_reply
-from mindling.train.data.rows.reader import PART_BYTES, Reader
+from mindling.train.data.rows.reader import PART_BYTES
 from mindling.train.objectives.base import sum_by_row
 from mindling.train.objectives.next_token import token_losses
-from mindling.train.options.data import DataOptions
 
-ANSWERS_KEPT = 3
-
-
-class DataFile(NamedTuple):
-    name: str
-    stage: str
-    reader: Reader
-
-
-class Answer(NamedTuple):
-    question: str
-    wanted: str
-    reply: str
+ANSWERS_SHOWN = 3
 
 
 @dataclass
@@ -56,25 +41,6 @@ class Scores:
     is_cut: list[bool] = field(default_factory=list)
     """Whether each row lost something to the length limit."""
     answers: list[Answer] = field(default_factory=list)
-    """The first few."""
-
-
-def open_files(options: DataOptions) -> list[DataFile]:
-    """Each file is read as the stage that it suits."""
-    inputs, files = open_inputs(options.data_path, options, splits=False), []
-    refuse_absent_keys(Reader(Blocks(inputs.sources), Documents(), options, inputs))
-    for source in inputs.sources:
-        stage, reader = read_as(None, replace(inputs, sources=[source]), options)
-        if len(inputs.sources) > 1 and not (source.was_named or options.strict) and (why := verdict(reader, 0)):
-            inputs.skipped[source.name] = why
-            continue
-        checked = check_sources(reader, is_held_out=True)
-        reader.report_unused(checked.unused, checked.left_out)
-        files.append(DataFile(source.name, stage, reader))
-    inputs.name_skipped()
-    if not files:
-        raise MindlingError("None of the files holds rows to measure. `mindling inspect` shows why.")
-    return files
 
 
 @dataclass(frozen=True)
@@ -179,8 +145,7 @@ class Scorer:
                 continue
             wanted = _as_read(body_of(chat.messages[len(question.messages)]), self.loaded.tokenizer).text
             rows.append(answer_terms(done.reply.text, wanted, done.finish_reason != "length"))
-            if len(scores.answers) < ANSWERS_KEPT:
-                scores.answers.append(Answer(last_words(question), wanted, done.reply.text))
+            scores.answers.append(Answer(last_words(question), wanted, done.reply.text))
         return {name: np.array([row[name] for row in rows], dtype=np.float64) for name in blank}
 
 
@@ -195,7 +160,7 @@ def as_lines(title: str, scores: list[Scores]) -> Iterator[str]:
     found, tokens = _estimates(scores)
     yield f"{title}: {counted(found['loss'].rows, 'row')}, {counted(tokens, 'token')}"
     yield from (f"  {STATISTICS[name].label} {written(name, each)}" for name, each in found.items())
-    for answer in scores[0].answers if len(scores) == 1 else ():
+    for answer in worst_of(scores[0].answers, ANSWERS_SHOWN) if len(scores) == 1 else ():
         yield f"  > {answer.question[:200]!r}"
         yield f"      right  {answer.wanted[:200]!r}\n      model  {answer.reply[:200]!r}"
 

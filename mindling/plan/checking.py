@@ -23,7 +23,7 @@ from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import check_and_announce, reader_of
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import RowFormat
-from mindling.train.data.rows.formats import AnyText, holds_chats
+from mindling.train.data.rows.formats import AnyText, holds_chats, open_files
 from mindling.train.data.rows.preferences import Preferences
 from mindling.train.data.rows.tasks import Tasks
 from mindling.train.options import DistillOptions, GRPOOptions, PretrainOptions, TrainOptions, TuneOptions
@@ -49,9 +49,11 @@ def check_plan(plan: Plan, to_run: Sequence[Step], begun: Sequence[Step]) -> Non
     for step in to_run:
         say(f"Checking [{step.name}].")
         with naming(step):
-            count = 0 if step.command == "tokenizer" else _count_weights(plan, step, options[step.name], weights)
+            has_model = step.command not in ("tokenizer", "synthesize")
+            count = _count_weights(plan, step, options[step.name], weights) if has_model else 0
             weights[str(step.result)], needed = count, needed + _bytes_needed(step, options[step.name], count)
-            _check_data(plan, step, options[step.name])
+            if not _waits_for_data(plan, step, to_run):
+                _check_data(plan, step, options[step.name])
             _check_login(step)
     _check_disk(plan.out_dir, needed)
 
@@ -109,7 +111,7 @@ def _count_weights(plan: Plan, step: Step, options: Any, known: dict[str, int]) 
 
 def _bytes_needed(step: Step, options: Any, weights: int) -> int:
     if not step.trains:
-        return BYTES_A_WEIGHT * weights
+        return 0 if step.command == "eval" else BYTES_A_WEIGHT * weights
     # Beside the newest checkpoints, there are the best one and the one being written. Then comes model/,
     # and perhaps a copy of the starting model.
     is_adapter = isinstance(options, TuneOptions) and options.lora_rank
@@ -118,12 +120,24 @@ def _bytes_needed(step: Step, options: Any, weights: int) -> int:
     return int(max(0, BYTES_A_WEIGHT * weights * (checkpoints + 2) - written))
 
 
+def _waits_for_data(plan: Plan, step: Step, to_run: Sequence[Step]) -> bool:
+    writers = list(filter(None, map(plan.writer_of, step.data)))
+    if late := [each for each in writers if plan.steps.index(each) >= plan.steps.index(step)]:
+        raise MindlingError(f"It needs the chats that only [{late[0].name}] writes. Change the order of the steps.")
+    return any(each in to_run for each in writers)
+
+
 def _check_data(plan: Plan, step: Step, options: Any) -> None:
     for name in getattr(options, "data_path", ()):
         if plan.out_dir.resolve().is_relative_to(Path(name).expanduser().resolve()):
             raise MindlingError(f"out_dir lies inside {name}, and would be read as data. Put it elsewhere.")
     if step.command == "tokenizer":
         check_and_announce(reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
+    elif step.command == "eval":
+        options.refuse_answers_without_questions([file.stage for file in open_files(options)])
+    elif step.command == "synthesize" and not plan.made_by(step.models.get("teacher")):
+        job = replace(options, replies=options.replies or plan.replies).job()
+        say(f"{job.asker.teacher.notice}\n{job.estimate()}")
     elif step.trains:
         rows_of(options)  # This refuses rewards and tools that cannot be loaded.
         if options.data_path or options.val_path:

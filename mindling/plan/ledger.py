@@ -17,6 +17,7 @@ from mindling.train.run.identity import INPUTS
 FORMAT = 2
 # These never count as a change. The plan itself pushes, to wherever it is now told to.
 NOT_RECORDED = {*ABOUT_THE_MACHINE, "sample_prompts", "gradient_checkpointing", "overwrite", "push_to_hub"}
+NOT_RECORDED |= {"concurrency", "timeout", "replies"}
 NOT_RECORDED -= {"accumulation_steps"}
 PLACES = ("out", "out_dir", "model", "teacher", "tokenizer")
 

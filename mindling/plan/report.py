@@ -2,11 +2,15 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from mindling.devices import choose_device
 from mindling.errors import MindlingError
+from mindling.files import read_json
+from mindling.judge.answers import in_words
+from mindling.judge.statistics import STATISTICS
 from mindling.model.folder import LoadedModel, load_model
 from mindling.plan.ledger import Ledger
 from mindling.plan.steps import Plan, Step
@@ -14,6 +18,22 @@ from mindling.train.report.page import TEMPLATE, logged, section_of, write_html
 from mindling.train.report.samples import ChosenSamples
 
 GREETINGS = ("Hello!", "你好！")
+
+
+class Findings(NamedTuple):
+    data: str
+    sentences: list[str]
+    worst: list[dict[str, str]]
+
+
+def findings_of(step: Step) -> Findings:
+    """Of an `eval` step."""
+    found = read_json(Path(str(step.result)))
+    figures = [
+        f"{each.label} {each.template.format(found[name])}" for name, each in STATISTICS.items() if name in found
+    ]
+    sentences = in_words(found["beside_lookup"]) if "beside_lookup" in found else [f"{', '.join(figures)}."]
+    return Findings(", ".join(step.data), sentences, found.get("worst", []))
 
 
 def write_report(plan: Plan, ledger: Ledger, target: Path) -> None:
@@ -32,7 +52,8 @@ def write_report(plan: Plan, ledger: Ledger, target: Path) -> None:
         for step in plan.steps
         for entry in [ledger.steps[step.name]]
     ]
-    write_html(TEMPLATE, target, title=f"Report of {plan.name}", plan=steps, runs=runs, replies=replies)
+    findings = [findings_of(step) for step in plan.steps if step.command == "eval"]
+    write_html(TEMPLATE, target, title=f"Report of {plan.name}", plan=steps, runs=runs, replies=replies, evals=findings)
 
 
 def _prompts(steps: list[Step]) -> list[str]:

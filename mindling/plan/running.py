@@ -23,6 +23,7 @@ from mindling.plan.report import write_report
 from mindling.plan.state import note_end, note_start, review
 from mindling.plan.steps import Plan, Step
 from mindling.text import counted, duration
+from mindling.train.data.rows.formats import holds_chats
 from mindling.train.hardware.cpu import cores_per_process
 from mindling.train.options.settings import saved_settings
 from mindling.train.report.page import has_mark
@@ -116,6 +117,10 @@ def _run(plan: Plan, remaining: list[Step], ledger: Ledger, end: float, command:
         entry.hardware, more = _hardware(step), _time_limits(step, entry, seconds)
     elif step.command == "export":
         more = {"overwrite": True}  # The check has seen that nothing of the user's is in the way.
+    elif step.command == "synthesize":
+        more = {"replies": step.values.get("replies", plan.replies)}
+    elif step.command == "eval":
+        more = {"answers": step.values.get("answers", holds_chats(step.kind(**step.values)))}
     note_time()
     if code := run_step(step, more, note_time):
         again = f"`{command}` goes on from there."

@@ -14,6 +14,7 @@ from mindling.model.tensor_files import WEIGHT_FILES
 from mindling.plan.checking import naming, open_data, saved_identity
 from mindling.plan.ledger import PLACES, Entry, Ledger, is_same_place, settings_of
 from mindling.plan.steps import Step
+from mindling.synthesize.folder import SUMMARY
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.checkpoint.files import newest_whole, read_state
 from mindling.train.data.files.hub import as_hub_path
@@ -118,8 +119,10 @@ def _shown(value: Any) -> str:
 
 def _main_file(step: Step) -> Path | None:
     """It appears when the step ends, and all at once."""
-    if step.result is None or step.values.get("format") == "gguf":
+    if step.result is None or step.values.get("format") == "gguf" or step.command == "eval":
         return step.result
+    if step.command == "synthesize":  # The chats themselves are the user's to mend.
+        return step.result / SUMMARY
     if step.command == "tokenizer":
         return step.result / "tokenizer.json"
     return (step.result / "model" if step.trains else step.result) / WEIGHT_FILES[0]
@@ -149,7 +152,7 @@ def recorded_inputs(step: Step) -> dict[str, Any]:
 def present_inputs(step: Step, with_data: bool = True) -> dict[str, Any]:
     """Whatever is on a hub, or has been deleted, is left out, and so is known by its name alone."""
     found: dict[str, Any] = {}
-    here = {key: name for key in ("model", "teacher", "tokenizer") if _exists(name := step.values.get(key, ""))}
+    here = {key: name for key, name in step.models.items() if _exists(name)}
     if "model" in here:
         loaded = load_model(here["model"])
         settings = (loaded.folder / name for name in ("config.json", "generation_config.json", "chat_template.jinja"))
@@ -170,7 +173,8 @@ def _present_files(step: Step) -> dict[str, Any]:
         if not has_data:
             return {}
         options = step.kind(**step.values)
-        return data_digests(reader_of(open_inputs(options.data_path, options), AnyText(options.text_key), options))
+        inputs = open_inputs(options.data_path, options, splits=step.command != "eval")
+        return data_digests(reader_of(inputs, AnyText(options.text_key), options))
     options = options_from(step.kind, step.values)
     if not all(file.is_file() for file in code_files(options)):
         return {}

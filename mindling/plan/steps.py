@@ -43,6 +43,16 @@ class Step:
     def trains(self) -> bool:
         return self.command in STAGE_OPTIONS
 
+    @property
+    def models(self) -> dict[str, str]:
+        """The models and the tokenizer that it opens, by flag. A teacher at an endpoint is only a name."""
+        keys = ("model", "tokenizer") if "teacher_url" in self.values else ("model", "teacher", "tokenizer")
+        return {key: self.values[key] for key in keys if key in self.values}
+
+    @property
+    def data(self) -> list[str]:
+        return [*self.values.get("data_path", ()), *filter(None, [self.values.get("val_path")])]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -54,6 +64,16 @@ class Plan:
     def out_dir(self) -> Path:
         return Path(self.settings.out_dir).expanduser()
 
+    @property
+    def replies(self) -> Path:
+        """Teachers' replies are kept outside the steps' results, so that `--redo` does not pay for them again."""
+        return self.out_dir / "teacher-replies.jsonl"
+
+    def writer_of(self, data: str) -> Step | None:
+        """The step that synthesizes this file or folder."""
+        path, writers = Path(data).expanduser().resolve(), (s for s in self.steps if s.command == "synthesize")
+        return next((step for step in writers if step.result and path.is_relative_to(step.result.resolve())), None)
+
     def made_by(self, name: str | None) -> Step | None:
         """The step whose result has this path."""
         return next((step for step in self.steps if name and step.result == Path(name)), None)
@@ -62,7 +82,7 @@ class Plan:
         """The steps that take a result of the `makers`, directly or by way of another step."""
         found, results = list[Step](), list[Path]()
         for step in self.steps:
-            taken = [Path(step.values[key]) for key in ("model", "teacher", "tokenizer") if key in step.values]
+            taken = [Path(name) for name in (*step.models.values(), *step.data)]
             if any(path.expanduser().resolve().is_relative_to(result) for path in taken for result in results):
                 found.append(step)
             if step.result and step in (*makers, *found):
@@ -116,11 +136,12 @@ def _step(plan: Plan, title: str, table: dict[str, Any], shared: dict[str, Any],
     values = checked_values(kind, table, where, command)
     if trains and "config" in values:
         values = read_config(kind, values.pop("config")) | values
-    values = _with_inputs(plan, command, values)
-    key = "out" if command == "export" else None if command == "push" else "out_dir"
-    if key:
-        file = f"{'model' if title == 'export' else title}.gguf"
-        values[key] = Path(values.get(key) or plan.out_dir / (file if values.get("format") == "gguf" else title))
+    if command == "synthesize" and values.get("dry_run"):
+        raise MindlingError(f"{where} sets dry_run. Leave it out: `mindling run --dry_run` counts the requests.")
+    values = _with_data(plan, command, _with_inputs(plan, command, values))
+    if key := {"export": "out", "eval": "out", "push": None}.get(command, "out_dir"):
+        name = f"{'model' if title == 'export' else title}.gguf" if values.get("format") == "gguf" else title
+        values[key] = Path(values.get(key) or plan.out_dir / (f"{title}.json" if command == "eval" else name))
         values[key] = values[key].expanduser()
     return Step(title, command, kind, values, PlanSettings(**launch), values[key] if key else None)
 
@@ -128,17 +149,25 @@ def _step(plan: Plan, title: str, table: dict[str, Any], shared: dict[str, Any],
 def _with_inputs(plan: Plan, command: str, values: dict[str, Any]) -> dict[str, Any]:
     """By default a step takes the latest model, and a new model the latest tokenizer. Either can name another step."""
     results = {step.name: str(step.result) for step in plan.steps if step.trains or step.command == "tokenizer"}
-    values = values | {
-        key: results[values[key]] for key in ("model", "teacher", "tokenizer") if values.get(key) in results
-    }
+    if "teacher_url" not in values:
+        named = (key for key in ("model", "teacher", "tokenizer") if values.get(key) in results)
+        values = values | {key: results[values[key]] for key in named}
     models = [str(step.result) for step in plan.steps if step.trains]
     tokenizers = [str(step.result) for step in plan.steps if step.command == "tokenizer"]
     # The teacher is not its own student.
-    if models and command != "tokenizer" and values.get("teacher") != models[-1]:
+    if models and command not in ("tokenizer", "synthesize") and values.get("teacher") != models[-1]:
         values.setdefault("model", models[-1])
     if tokenizers and command == "pretrain" and not values.get("model"):
         values.setdefault("tokenizer", tokenizers[-1])
     return {key: value for key, value in values.items() if (key, value) != ("model", "")}
+
+
+def _with_data(plan: Plan, command: str, values: dict[str, Any]) -> dict[str, Any]:
+    """By default SFT trains on the latest synthesized chats, and `eval` asks the wordings that they hold out."""
+    written = [step.result for step in plan.steps if step.command == "synthesize" and step.result]
+    if written and command in ("sft", "eval"):
+        values = {"data_path": (str(written[-1] / "validation.jsonl" if command == "eval" else written[-1]),)} | values
+    return values
 
 
 def _flags_of(kind: type) -> set[str]:

@@ -14,7 +14,7 @@ from mindling.locate import is_run_folder
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
 from mindling.train.options import groups
 from mindling.train.options.flags import typed_flags
-from mindling.train.options.stages import STAGE_OPTIONS, PretrainOptions, TrainOptions, TuneOptions
+from mindling.train.options.stages import STAGE_OPTIONS, PretrainOptions, SFTOptions, TrainOptions
 
 Options = TypeVar("Options", bound=TrainOptions)
 
@@ -43,9 +43,7 @@ MAY_CHANGE_ON_RESUME = {
     # These have had their effect.
     *("accumulation_steps", "min_updates", "fit", "fit_to_data", "zero_init"),
 }
-KEPT_ON_RESUME = {
-    field.name for kind in (PretrainOptions, TuneOptions) for field in fields(kind)
-} - MAY_CHANGE_ON_RESUME
+KEPT_ON_RESUME = {field.name for kind in (PretrainOptions, SFTOptions) for field in fields(kind)} - MAY_CHANGE_ON_RESUME
 # Setting one of the left-hand options puts the sample recipe's right-hand ones out of use.
 SAMPLE_YIELDS = {
     ("epochs", "max_steps", "max_minutes"): ("epochs", "max_steps"),

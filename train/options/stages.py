@@ -152,6 +152,9 @@ class SFTOptions(TuneOptions):
     sample_recipe = "sample-sft"
     default_rate = 1e-4  # A tenth of pretraining's, so that the model keeps what it has learned.
 
+    prompt_noise: ShareBelowOne = 0.0
+    """The chance that a word of a question is changed, anew in each epoch. For data with a fixed set of answers."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DPOOptions(TuneOptions):

@@ -104,11 +104,11 @@ def mark_model(model: GPT, tokenizer: Tokenizer, questions: Sequence[Question], 
 
 
 class Lookup:
-    """Answers with the reply to the most similar known question: by TF-IDF on runs of 3 to 5 characters."""
+    """Finds the most similar of some known texts: by TF-IDF on runs of 3 to 5 characters."""
 
-    def __init__(self, known: Sequence[Question]) -> None:
-        self.known, counts = known, [_runs_in(each.text) for each in known]
-        # A run that few questions have says the most about which one is meant.
+    def __init__(self, known: Sequence[str]) -> None:
+        self.size, counts = len(known), list(map(_runs_in, known))
+        # A run that few texts have says the most about which one is meant.
         having = Counter(run for each in counts for run in each)
         self.rarity = {run: 1 + math.log((1 + len(known)) / (1 + number)) for run, number in having.items()}
         self.index = defaultdict[str, dict[int, float]](dict)
@@ -116,11 +116,12 @@ class Lookup:
             for run, weight in self._unit_vector(each).items():
                 self.index[run][number] = weight
 
-    def answer(self, question: Question) -> str:
-        similarities = np.zeros(len(self.known))
-        for run, weight in self._unit_vector(_runs_in(question.text)).items():
+    def nearest(self, text: str) -> int | None:
+        """None if it has nothing in common with any."""
+        similarities = np.zeros(self.size)
+        for run, weight in self._unit_vector(_runs_in(text)).items():
             similarities[list(self.index[run])] += weight * np.fromiter(self.index[run].values(), float)
-        return self.known[int(similarities.argmax())].answers[0]
+        return int(similarities.argmax()) if similarities.any() else None
 
     def _unit_vector(self, counts: Counter[str]) -> dict[str, float]:
         weights = {run: count * self.rarity[run] for run, count in counts.items() if run in self.rarity}
@@ -163,8 +164,9 @@ class Quiz:
         is_fixed = has_wordings or (is_short and is_single)
         new, marks = questions_of(held_out)[:MOST_HELD_OUT_QUESTIONS] if is_fixed else [], []
         if new:
-            lookup = Lookup(own[: 1 + len(own) * LOOKUP_CHARACTERS // (1 + sum(len(each.text) for each in own))])
-            marks = [is_right(lookup.answer(each), each.answers) for each in new]
+            texts = [each.text for each in own]
+            lookup = Lookup(texts[: 1 + len(own) * LOOKUP_CHARACTERS // (1 + sum(map(len, texts)))])
+            marks = [is_right(own[lookup.nearest(each.text) or 0].answers[0], each.answers) for each in new]
         return cls(own[:MOST_OWN_QUESTIONS], new, marks, is_fixed, has_wordings)
 
     def take(self, model: GPT, tokenizer: Tokenizer, seconds: float) -> Marks:

@@ -191,6 +191,7 @@ class RunData:
             self.held_out_hashes,
             pin_memory,
             getattr(options, "fresh_windows", False),
+            getattr(options, "prompt_noise", 0.0),
         )
         on_cpu, threads = processes.device.type == "cpu", options.num_workers or 1
         small = self.reader.blocks.total_bytes < SMALLEST_DATA_FOR_WORKERS

@@ -15,6 +15,7 @@ from mindling.model.config import EXPERT_FLAGS
 from mindling.text import counted
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.files.paths import list_files
+from mindling.train.data.rows.checking import first_rows
 from mindling.train.data.rows.reader import Reader
 from mindling.train.objectives import Objective
 from mindling.train.options import TrainOptions
@@ -34,10 +35,10 @@ INPUTS = {
 CODE, ASKED_BATCH_SIZE = "code digests", "batch size asked for"
 # A run goes on with other held-out rows, with a mended reward, and by its first command although its size was fitted.
 MAY_CHANGE = (INPUTS["val_path"], CODE, ASKED_BATCH_SIZE, ORDER, READER_VERSION)
-FILES_RECORDED = 10
+FILES_RECORDED, ROWS_ASKED = 10, 200
 # What a run had, if it began before these flags existed.
 UNSET: dict[str, Any] = {"--columns": [], "--data_weights": [], "--rope_scaling_factor": None, "--fresh_windows": False}
-UNSET |= {f"--{name}": None for name in EXPERT_FLAGS}
+UNSET |= {"--prompt_noise": 0.0} | {f"--{name}": None for name in EXPERT_FLAGS}
 
 
 def identity_of(options: TrainOptions, initial: InitialModel, tokenizer: Tokenizer, data: RunData) -> dict[str, Any]:
@@ -118,6 +119,13 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any], data_names:
         )
 
 
+def _teachers_of(reader: Reader) -> list[str]:
+    """The models that the first rows of each file name as their writers, as those of `mindling synthesize` do."""
+    rows = (row for index in range(len(reader.sources)) for row in first_rows(reader, index, ROWS_ASKED))
+    names = (row.get("written_by") for row in rows if isinstance(row, dict) and "messages" in row and "source" in row)
+    return sorted({name for name in names if isinstance(name, str)})
+
+
 def stage_record(options: TrainOptions, initial: InitialModel, data: RunData, objective: Objective) -> dict[str, Any]:
     """This goes wherever the model goes, so it holds no local paths."""
     files = [Path(name).name for source in data.reader.files for name, _ in source.parts]
@@ -126,6 +134,7 @@ def stage_record(options: TrainOptions, initial: InitialModel, data: RunData, ob
     return {
         "stage": options.stage,
         "data": files if options.data_path else ["built-in generated sample"],
+        **({"written_by": teachers} if (teachers := _teachers_of(data.reader)) else {}),
         "optimizer": options.optimizer,
         "learning_rate": options.learning_rate,
         "max_seq_len": options.max_seq_len,

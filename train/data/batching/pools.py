@@ -14,6 +14,7 @@ from mindling.train.data.batching.padding import PaddedExamples, group_examples
 from mindling.train.data.files.blocks import BlockIds, seeded
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import Example
+from mindling.train.data.rows.prompt_noise import with_noise
 from mindling.train.data.rows.reader import Reader, Rows
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class BatchMaker:
     held_out: Collection[int] = ()
     pin_memory: bool = False
     fresh_windows: bool = False
+    prompt_noise: float = 0.0
 
     @property
     def pool_bytes(self) -> int:
@@ -89,6 +91,8 @@ class BatchMaker:
             encode = partial(self.reader.format.encode, random=seeded(*seed, 1))
         for entry in entries:
             records = [record for record, its in zip(items["record"], items["entry"], strict=True) if its == entry]
+            if self.prompt_noise:
+                records = with_noise(records, self.prompt_noise, seeded(*seed, 2, entry))
             encoded = encode(records, self.tokenizer, self.max_seq_len)
             pool.too_long.update(split=encoded.split, truncated=encoded.truncated, dropped=encoded.dropped)
             examples.append(encoded.examples)

@@ -71,6 +71,8 @@ class ByColumns(Generic[Record]):
             return BadRowError(cause)
         if stage and stage != self.stage:
             cure = f"; {self.columns.flag(*words)} trains on it here" if (words := self._as_own(fields)) else ""
+            if (stage, self.stage) == ("pretrain", "sft"):
+                cure += "; `mindling synthesize`, or [synthesize] in a plan, writes chats from documents"
             return BadRowError(
                 f"the row is {KINDS[stage]}, not {kind} ({found}){OTHER_STAGE}{stage}.py, or --stage {stage}{cure}"
             )

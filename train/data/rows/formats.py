@@ -1,13 +1,15 @@
 """Which stage's rows a file holds, for the commands that take any kind."""
 
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from mindling.errors import MindlingError
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.inputs import Inputs, open_inputs
 from mindling.train.data.rows.by_columns import stage_for
 from mindling.train.data.rows.chats import Chats
-from mindling.train.data.rows.checking import first_rows, reader_of
+from mindling.train.data.rows.checking import check_sources, first_rows, reader_of, refuse_absent_keys, verdict
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import BadRowError, RowFormat
 from mindling.train.data.rows.fields import Fields
@@ -23,6 +25,30 @@ def read_as(stage: str | None, inputs: Inputs, options: DataOptions) -> tuple[st
     blocks = Blocks(inputs.sources)
     stage = stage or _likeliest({name: Reader(blocks, each, options, inputs) for name, each in formats.items()})
     return stage, reader_of(inputs, formats[stage], options)
+
+
+class DataFile(NamedTuple):
+    name: str
+    stage: str
+    reader: Reader
+
+
+def open_files(options: DataOptions, splits: bool = False) -> list[DataFile]:
+    """Each file is read as the stage that it suits. With `splits`, only the training split is."""
+    inputs, files = open_inputs(options.data_path, options, splits=splits), []
+    refuse_absent_keys(Reader(Blocks(inputs.sources), Documents(), options, inputs))
+    for source in inputs.sources:
+        stage, reader = read_as(None, replace(inputs, sources=[source]), options)
+        if len(inputs.sources) > 1 and not (source.was_named or options.strict) and (why := verdict(reader, 0)):
+            inputs.skipped[source.name] = why
+            continue
+        checked = check_sources(reader, is_held_out=True)
+        reader.report_unused(checked.unused, checked.left_out)
+        files.append(DataFile(source.name, stage, reader))
+    inputs.name_skipped()
+    if not files:
+        raise MindlingError("None of the files holds rows that can be used. `mindling inspect` shows why.")
+    return files
 
 
 def holds_chats(options: DataOptions) -> bool:

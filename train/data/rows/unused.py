@@ -11,7 +11,7 @@ from mindling.train.options.columns import plain_name
 MOST_KEYS, KEYS_SHOWN, LONGEST_LABEL = 200, 12, 200
 METADATA_NAME = re.compile(
     r"(.*_)?(ids?|uuid|uid|idx|index|url|uri|link|date|time|timestamp|created|updated|hash|md5|sha\d*)|.*_at"
-    r"|no\.?|#|unnamed:_\d+|__index_level_\d+__|lang|language|licen[sc]e|source|split|version"
+    r"|no\.?|#|unnamed:_\d+|__index_level_\d+__|lang|language|licen[sc]e|source|split|version|written_by"
     r"|编号|序号|日期|时间|链接|网址"
 )
 METADATA_VALUE = re.compile(

@@ -1,0 +1,146 @@
+"""What the teacher is asked for, and which parts of its replies are kept. The prompts are in prompts.toml."""
+
+import json
+import math
+import re
+import tomllib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Set
+from importlib.resources import files
+from typing import Any
+
+from mindling.synthesize.checks import is_supported, language_of, plain, share_in, terms_of
+from mindling.synthesize.sources import Fact, Passage
+from mindling.synthesize.teachers import Reply
+from mindling.tokenizer.turns import Chat, Message
+
+PROMPTS: dict[str, Any] = tomllib.loads(files(__package__).joinpath("prompts.toml").read_text("utf-8"))
+LINES_A_REPLY, MOST_PAIRS, ENOUGH = 8, 5, 0.75
+LONGEST_QUOTE, LONGEST_QUESTION = 1000, 300
+LIST_ITEM = re.compile(r"^[ \t]*(?:\d+[.)、．]|[-*•] )(.*)", re.MULTILINE)
+PAIR = re.compile(
+    r"^[\W\d]*(?:Q|Question|问|问题)[ \d*]*[:：](.+)\n[\W\d]*(?:A|Answer|答|答案|回答)[ \d*]*[:：](.+)", re.MULTILINE
+)
+# Such as <|im_end|> and [INST], which a server would take for the end of the user's turn.
+MARKER_START = re.compile(r"<(?=[|｜/a-zA-Z])|\[(?=/?[A-Z_]{3,}\])")
+NEEDS_THE_PASSAGE = re.compile(
+    r"(?i)\b(?:passage|(?:the|this) (?:text|document|article|author|section)|mentioned)\b"
+    r"|本文|文中|上文|这段|该段|原文|文章"
+)
+
+
+def quoted(text: str) -> str:
+    """A JSON string on one line, which the text cannot end, and in which no special token is spelled."""
+    line = json.dumps(" ".join(text.split())[:LONGEST_QUOTE], ensure_ascii=False)
+    return MARKER_START.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+
+
+class Task(ABC):
+    temperature, items_a_reply = 0.9, LINES_A_REPLY
+
+    def __init__(self, kind: str, language: str, wanted: int, **values: str | int) -> None:
+        """The prompt shows worked examples first, from which even a small teacher learns the layout."""
+        texts = PROMPTS[language]
+
+        def request(values: dict[str, Any]) -> Message:
+            shown = {key: quoted(each) if isinstance(each, str) else each for key, each in values.items()}
+            return Message("user", texts[kind]["request"].format(**shown))
+
+        examples = texts[kind]["examples"]
+        shots = [turn for each in examples for turn in (request(each), Message("assistant", each["reply"].strip()))]
+        self.prompt = Chat((Message("system", texts["system"]), *shots, request(values)))
+        self.language, self.wanted, self.replies, self.last_reply = language, wanted, 0, Reply()
+        self.seen = {plain(question) for each in examples for question, _ in self.items_in(each["reply"])}
+        self.kept: dict[str, str] = {}
+        """Questions, each with its answer if the teacher writes that."""
+        self.dropped = Counter[str]()
+
+    def next_samples(self) -> range:
+        """A number for each request that it needs now."""
+        missing = self.wanted - len(self.kept) if len(self.kept) < ENOUGH * self.wanted else 0
+        return range(self.replies, self.replies + math.ceil(missing / self.items_a_reply))
+
+    def take(self, reply: Reply) -> None:
+        self.replies, self.last_reply = self.replies + 1, reply
+        # The last line of a reply that was cut off may end anywhere.
+        items = list(self.items_in(reply.text.rpartition("\n")[0] if reply.is_cut else reply.text))
+        if not items:
+            kind = "refused" if reply.refusal else "cut-off" if reply.is_cut else "broken" if reply.text else "empty"
+            self.dropped[f"{kind} replies"] += 1
+        for question, answer in items:
+            if not 1 < len(plain(question)) <= LONGEST_QUESTION or language_of(question) != self.language:
+                self.dropped["broken questions"] += 1
+            elif plain(question) in self.seen:
+                self.dropped["duplicates"] += 1
+            elif fault := self.fault_of(question, answer, items):
+                self.dropped[fault] += 1
+            elif len(self.kept) < self.wanted:
+                self.seen.add(plain(question))
+                self.kept[question] = answer
+
+    def items_in(self, text: str) -> Iterator[tuple[str, str]]:
+        return ((_bare(line), "") for line in LIST_ITEM.findall(text))
+
+    @abstractmethod
+    def fault_of(self, question: str, answer: str, items: list[tuple[str, str]]) -> str | None:
+        """`items` are all those of the same reply."""
+
+
+class Rewording(Task):
+    def __init__(self, fact: Fact, wanted: int) -> None:
+        super().__init__("reword", language_of(fact.question), wanted, question=fact.question, answer=fact.answer)
+        self.fact, self.terms = fact, terms_of(f"{fact.question} {fact.answer}")
+        self.seen |= {plain(fact.question), plain(fact.answer)}
+
+    def fault_of(self, question: str, answer: str, items: list[tuple[str, str]]) -> str | None:
+        # The best wordings may share no word with the fact. So only a reply in which few share one has strayed.
+        on_subject = sum(bool(terms_of(each) & self.terms) for each, _ in items)
+        return "off the subject" if self.terms and 4 * on_subject < len(items) else None
+
+
+class Questioning(Task):
+    """Questions about a passage, with their answers."""
+
+    temperature, items_a_reply = 0.5, MOST_PAIRS
+
+    def __init__(self, passage: Passage) -> None:
+        count, language = min(len(passage.sentences), MOST_PAIRS), language_of(passage.text)
+        super().__init__("question", language, count, title=passage.title, passage=passage.text, count=count)
+        self.passage, self.terms, self.unanswered = passage, terms_of(f"{passage.title} {passage.text}"), list[str]()
+
+    def items_in(self, text: str) -> Iterator[tuple[str, str]]:
+        return ((_bare(question), _bare(answer)) for question, answer in PAIR.findall(text))
+
+    def fault_of(self, question: str, answer: str, items: list[tuple[str, str]]) -> str | None:
+        if NEEDS_THE_PASSAGE.search(question) and not NEEDS_THE_PASSAGE.search(self.passage.text):
+            return "that need the passage at hand"
+        if not terms_of(question) & self.terms:
+            return "off the subject"
+        if not is_supported(answer, self.passage.sentences, self.passage.title):
+            self.unanswered.append(question)
+            return "unsupported answers"
+        return None
+
+    @property
+    def facts(self) -> list[Fact]:
+        """If none of the teacher's answers holds, the passage itself is the answer."""
+        pairs = self.kept or dict.fromkeys(self.unanswered[:1], self.passage.text)
+        return [Fact(question, answer, self.passage.source, is_teachers=True) for question, answer in pairs.items()]
+
+
+class OffTopic(Task):
+    """Questions that the files do not answer. Its prompt holds none of the user's text."""
+
+    def __init__(self, topic: str, language: str, covered: Set[str]) -> None:
+        super().__init__("off_topic", language, LINES_A_REPLY, topic=topic)
+        self.covered = covered
+
+    def fault_of(self, question: str, answer: str, items: list[tuple[str, str]]) -> str | None:
+        return "that the files may answer" if share_in(terms_of(question), self.covered) > 0.5 else None
+
+
+def _bare(text: str) -> str:
+    """Without the bold type and the quotes that teachers like to add."""
+    text = text.strip().strip("*").strip()
+    return text[1:-1].strip() if re.fullmatch(r'"[^"]*"|“[^”]*”', text) else text
