@@ -22,6 +22,8 @@ class DataFacts:
     """Whether the data comes with a validation split."""
     wide_characters: int = 0
     """How many different characters of several bytes, such as Chinese ones, come up often."""
+    reworded_share: float = 0.0
+    """Of chats, those that are one of several wordings of a question."""
 
 
 @dataclass(frozen=True)

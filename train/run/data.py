@@ -27,11 +27,13 @@ from mindling.train.data.convert.cache import cache_folder
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.sources import Source
+from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_and_announce, reader_of
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import Example, RowFormat
 from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_whole, refuse_if_all_held_out
 from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
+from mindling.train.data.rows.prompt_noise import reworded_share
 from mindling.train.data.rows.reader import Reader, Rows
 from mindling.train.options import TrainOptions
 from mindling.train.options.facts import DataFacts
@@ -163,7 +165,9 @@ class RunData:
         examples = rows.encode(read.records, tokenizer, max_seq_len).examples if tokenizer else []
         tokens = scale * sum(len(tokens.ids) for example in examples for tokens in example) if tokenizer else None
         has_split = bool(self.reader.inputs.validation)
-        return DataFacts(scale * len(text.encode()), scale * max(1, len(read.records)), tokens, has_split, wide)
+        reworded = reworded_share(read.records) if isinstance(rows, Chats) else 0.0
+        size, count = scale * len(text.encode()), scale * max(1, len(read.records))
+        return DataFacts(size, count, tokens, has_split, wide, reworded)
 
     def probe_batches(
         self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int

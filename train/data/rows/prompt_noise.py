@@ -1,51 +1,74 @@
-import os
+"""Questions spelled differently in each epoch, so that a model of a few wordings learns to know many.
+
+People's questions have words that the training data lacks, lack words that it has, and put them in another order.
+"""
+
 import re
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
-from mindling.text import WORD
+from numpy.random import RandomState
 
-PIECE = re.compile(rf"\s*(?:{WORD.pattern})")
-K = eval(os.environ.get("K", "{}"))
+from mindling.text import WORD, words_of
+from mindling.tokenizer.turns import Chat
+
+SPACED_WORD = re.compile(rf"\s*(?:{WORD.pattern})")
+# Shares of the questions.
+UNCHANGED, ROTATED, RECASED = 0.15, 0.3, 0.3
+# Chances for each word, as multiples of --prompt_noise, which is itself that of a stray word and of a dropped one.
+FROM_ANSWER, MADE_UP, NEW_ENDING = 0.15, 0.25, 0.5
+ENDINGS = ("", "s", "ed", "ing")
+FEWEST_WORDINGS, FEWEST_ANSWER_WORDS = 3, 5
 
 
-def with_noise(chats, amount, random):
-    def pieces(t):
-        return PIECE.findall(" " + t)
+def _can_vary(chat: Chat) -> bool:
+    """A single question. In one with a number, such as a sum, every word and its place may count."""
+    roles = [message.role for message in chat.messages[len(chat.system) :]]
+    return roles == ["user", "assistant"] and not chat.tools and not re.search(r"\d", chat.messages[-2].content)
 
-    qs = [pieces(c.messages[-2].content) for c in chats]
-    strays = [w for q in qs for w in q]
-    same = defaultdict(list)
-    for c, q in zip(chats, qs):
-        same[c.messages[-1].content].append(q)
-    out = []
-    for c, q in zip(chats, qs):
-        if random.rand() < K.get("clean", 0.15):
-            out.append(c)
-            continue
-        a = c.messages[-1].content
-        if random.rand() < K.get("cross", 0):
-            o = same[a][random.randint(len(same[a]))]
-            q = q[: random.randint(len(q) // 3, len(q) + 1)] + o[random.randint(0, 2 * len(o) // 3 + 1) :]
-        aw = pieces(a)
-        new = []
-        for w in q:
-            if random.rand() < K.get("ins", amount):
-                new.append(strays[random.randint(len(strays))])
-            if random.rand() < K.get("ans", 0):
-                new.append(aw[random.randint(len(aw))].lower())
-            if random.rand() < K.get("junk", 0):
-                x, y = strays[random.randint(len(strays))], strays[random.randint(len(strays))].strip()
-                new.append(x[:3] + y[-3:].lower())
-            if random.rand() < K.get("typo", 0) and len(w) > 4:
-                w = w[: len(w) - random.randint(3)] + ["", "s", "ed", "ing"][random.randint(4)]
-            if random.rand() >= K.get("drop", amount):
-                new.append(w)
-        if new and random.rand() < K.get("rot", 0):
-            k = random.randint(len(new))
-            new = new[k:] + new[:k]
-        t = "".join(new).strip() or c.messages[-2].content
-        r = random.rand()
-        t = t.lower() if r < K.get("case", 0.3) else t[0].upper() + t[1:] if r < 2 * K.get("case", 0.3) else t
-        out.append(replace(c, messages=(*c.messages[:-2], replace(c.messages[-2], content=t), c.messages[-1])))
-    return out
+
+def reworded_share(chats: Sequence[Chat]) -> float:
+    """Of the chats, those that ask in one of several ways for the same whole sentence, as an FAQ's wordings do."""
+    pairs = {(chat.messages[-2].content, chat.messages[-1].content) for chat in chats if _can_vary(chat)}
+    wordings = Counter(answer for _, answer in pairs if len(words_of(answer)) >= FEWEST_ANSWER_WORDS)
+    return sum(wordings[chat.messages[-1].content] >= FEWEST_WORDINGS for chat in chats) / max(1, len(chats))
+
+
+def with_noise(chats: Sequence[Chat], amount: float, random: RandomState) -> list[Chat]:
+    """The answers, which are all that is trained, stay as they are."""
+    strays = [word for chat in chats if _can_vary(chat) for word in _spaced_words(chat.messages[-2].content)]
+
+    def noisy(chat: Chat) -> Chat:
+        *system, question, answer = chat.messages
+        text = _varied(question.content, _spaced_words(answer.content) or strays, strays, amount, random)
+        return replace(chat, messages=(*system, replace(question, content=text or question.content), answer))
+
+    return [noisy(chat) if _can_vary(chat) and random.rand() >= UNCHANGED else chat for chat in chats]
+
+
+def _varied(question: str, answer: list[str], strays: list[str], amount: float, random: RandomState) -> str:
+    def one_of(choices: Sequence[str]) -> str:
+        return choices[random.randint(len(choices))]
+
+    words = []
+    for word in _spaced_words(question):
+        stray, from_answer, made_up, new_ending, dropped = random.rand(5) / amount
+        if stray < 1:
+            words.append(one_of(strays))
+        if from_answer < FROM_ANSWER:
+            words.append(one_of(answer).lower())
+        if made_up < MADE_UP:
+            words.append(one_of(strays)[:3] + one_of(strays).strip()[-3:].lower())
+        if new_ending < NEW_ENDING and len(word) > 4:
+            word = word[: len(word) - random.randint(3)] + one_of(ENDINGS)
+        if dropped >= 1:
+            words.append(word)
+    start = random.randint(len(words)) if words and random.rand() < ROTATED else 0
+    text, case = "".join(words[start:] + words[:start]).strip(), random.rand()
+    return text.lower() if case < RECASED else text[:1].upper() + text[1:] if case < 2 * RECASED else text
+
+
+def _spaced_words(text: str) -> list[str]:
+    """Each with the space before it, so that they join up again in any order. Chinese has none."""
+    return SPACED_WORD.findall(" " * text[:1].isascii() + text)
