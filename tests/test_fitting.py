@@ -68,6 +68,13 @@ def test_a_card_compiles_a_long_run(flags, tokens, compiles):
     assert resolved(*flags, tokens=tokens, device="cuda").options.compile is compiles
 
 
+@pytest.mark.parametrize(
+    ("width", "minutes", "compiles"), [(256, 4, False), (256, 6, True), (512, 6, False), (512, 21, True)]
+)
+def test_a_wide_model_on_a_cpu_needs_longer_to_repay_compiling(width, minutes, compiles):
+    assert resolved("--max_minutes", minutes, width=width).options.compile is compiles
+
+
 def test_resolving_says_nothing_itself_and_returns_its_notes(capsys):
     (note,) = resolved(tokens=1e6).notes
     assert "shrinks its updates to 10 full-length rows" in note
@@ -82,6 +89,7 @@ def test_a_resumed_run_keeps_its_micro_batches_on_more_processes():
 def test_a_new_flag_cannot_change_on_resume_unless_it_is_allowed_to():
     """Each of these goes into a checkpoint's identity. If a new flag is harmless, add it to MAY_CHANGE_ON_RESUME."""
     examples = {"seed", "max_seq_len", "batch_size", "text_key", "columns", "data_weights", "fresh_windows"}
+    examples |= {"prompt_noise"}
     state = {"optimizer", "lora_rank", "lora_alpha", "lora_targets", "rope_scaling_factor", "preset"}
     assert {*examples, *state, *SHAPE_FLAGS, *EXPERT_FLAGS} == KEPT_ON_RESUME
 

@@ -31,6 +31,8 @@ FEWEST_UPDATES_AN_EPOCH = 50
 # Fewer chats than this are facts to be taught, more than a sample to be measured.
 FEWEST_CHATS_TO_HOLD_OUT = 1000
 TUNING_UPDATES = 600
+# With --prompt_noise each pass is new, so this many times the passes still teach something.
+NOISY_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -177,17 +179,24 @@ def _fit_tuning(options: TuneOptions, data: DataFacts, shape: ModelConfig, machi
     values: dict[str, Any] = {}
     notes = [f"For {counted(round(data.rows), 'row')} and a model of width {shape.hidden_size}, the run chooses:"]
 
-    # 1. Few rows need many passes, and a small model needs more than a large one. But every row is seen at least once.
+    # 1. A model that knows no language yet would learn an FAQ's wordings by heart, and nothing of any others.
+    is_reworded = isinstance(options, SFTOptions) and data.reworded_share > 0.8 and options.is_open("prompt_noise")
+    if is_noisy := is_reworded and shape.block_weights <= STANDARD.block_weights:
+        values["prompt_noise"] = 0.2
+        notes.append("  to vary the questions' words in each pass, since many questions share an answer")
+
+    # 2. Few rows need many passes, and a small model needs more than a large one. But every row is seen at least once.
     is_short = not (options.epochs or options.max_steps)
     if is_short:
         wanted = math.sqrt(options.rows_to_learn_from * (shape.block_weights / 1e6) ** -0.8 / data.rows)
+        wanted *= NOISY_PASSES if is_noisy else 1
         # A limit of the user's ends the run by itself, and can be raised to let it go on.
         in_time = math.inf if machine.seconds else tokens_per_second(shape, machine) * PLANNED_SECONDS / data.tokens
         values["epochs"] = max(1, round(min(wanted, in_time)))
         more = f", though {round(wanted)} would serve better with more time" if wanted > 1.5 * values["epochs"] else ""
         notes.append(f"  {values['epochs']} x the data{more}")
 
-    # 2. A narrow model takes a higher rate than the standard one, and a wide model a lower. An adapter's varies less.
+    # 3. A narrow model takes a higher rate than the standard one, and a wide model a lower. An adapter's varies less.
     factor = (STANDARD.hidden_size / shape.hidden_size) ** (0.5 if options.lora_rank else 1.5)
     if options.learning_rate is None and options.optimizer == "adamw":
         values["learning_rate"] = float(f"{options.usual_rate * factor:.2g}")
@@ -195,7 +204,7 @@ def _fit_tuning(options: TuneOptions, data: DataFacts, shape: ModelConfig, machi
     if options.is_open("batch_size") and options.is_open("accumulation_steps") and not options.fit:
         values["min_updates"] = TUNING_UPDATES
 
-    # 3. A held-out row of an FAQ is an answer that the model is never taught.
+    # 4. A held-out row of an FAQ is an answer that the model is never taught.
     is_small = isinstance(options, SFTOptions) and data.rows < FEWEST_CHATS_TO_HOLD_OUT
     if is_small and options.is_open("val_fraction") and not (options.val_path or data.has_split or options.patience):
         values["val_fraction"] = 0.0

@@ -214,7 +214,11 @@ def _repays_compiling(
 ) -> bool:
     """The first limit that is reached ends the run, so every limit has to be a long one."""
     steps, epochs = options.max_steps or math.inf, options.epoch_limit or math.inf
-    share = 0.4 if (machine.device, machine.dtype) == ("cpu", "bfloat16") else 1
+    share = 1.0
+    if machine.device == "cpu":
+        # A deep model takes longer to compile. A wide one in fp32 is nearly all matrix products, which get no faster.
+        share = 0.4 if machine.dtype == "bfloat16" else max(1, shape.hidden_size / 256) ** 2
+        share *= max(1, shape.num_hidden_layers / 8)
     if (machine.seconds or math.inf) < share * LONG_SECONDS:
         return False
     if machine.device == "cuda":

@@ -137,7 +137,7 @@ class Evaluator:
         # With an interval, the number of evaluations has a meaning, as for --patience. A point must not add to it.
         if self.point_is_due() and pace.interval is None and self._curve_stride() == 1:
             return True
-        return progress.finished or pace.is_due() or (progress.epoch_ended and pace.can_afford())
+        return progress.finished or pace.is_due() or (progress.epoch_ended and self.size.rows > 0 and pace.can_afford())
 
     def point_is_due(self) -> bool:
         return self.fills_curve and self.progress.tenth_ended
