@@ -52,8 +52,8 @@ class Material:
         return facts + [f"{each.title} {each.text}" for each in self.passages]
 
     def __str__(self) -> str:
-        kinds = {"question": self.facts, "passage": self.passages}
-        return " and ".join(counted(len(each), name) for name, each in kinds.items() if each)
+        kinds = {"question": len(self.facts), "passage": len(self.passages)}
+        return " and ".join(counted(count, name) for name, count in kinds.items() if count)
 
 
 def read_material(options: DataOptions) -> Material:
@@ -90,7 +90,8 @@ def _fact(record: object, source: str) -> Fact:
     if isinstance(record, Chat) and not record.tools:
         turns = record.messages[len(record.system) :]
         if [turn.role for turn in turns] == ["user", "assistant"] and not turns[1].tool_calls:
-            return Fact(turns[0].content, body_of(turns[1]), source, *(each.content for each in record.system))
+            system = record.system[0].content if record.system else None
+            return Fact(turns[0].content, body_of(turns[1]), source, system)
     raise MindlingError(
         f"{source} is not one question with one answer, so its question cannot be reworded. "
         "Give longer chats straight to SFT, and preference pairs to DPO."
