@@ -5,7 +5,9 @@ import lzma
 import math
 import re
 import shutil
+from operator import itemgetter
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,9 +20,13 @@ from mindling.model.record import read_stages
 from mindling.tokenizer.turns import Chat, Message
 from mindling.train.checkpoint.files import checkpoint_path
 from mindling.train.checkpoint.tensors import read_average
+from mindling.train.data.batching.source import DataPosition
+from mindling.train.options.groups import ScheduleOptions
+from mindling.train.progress import ResumeState, RunProgress
 from mindling.train.report import page
-from mindling.train.report.baselines import Lookup, Quiz, compress, mark_model, questions_of
-from mindling.train.report.verdict import read_verdict
+from mindling.train.report.baselines import Baselines, Lookup, Marks, Quiz, compress, mark_model, questions_of
+from mindling.train.report.evaluation import HeldOutSize
+from mindling.train.report.verdict import Evidence, read_verdict
 
 
 def texts(path, rows):
@@ -66,6 +72,19 @@ def test_an_overfitted_run_delivers_earlier_weights_and_asks_for_more_text(overf
     assert f"at step {step} of 60, which did best on 3" in said and not (run / "best").exists() and not events(run)
     assert "What would help most is more text." in said and "Warning" not in said
     assert "already finished" in resume(run)
+
+
+@pytest.mark.parametrize(
+    ("last_loss", "compressed", "advice"),
+    [(4.0002, 2.5, ""), (4.0002, 1.5, "more training"), (4.1, 2.5, "more text"), (4.1, 1.5, "more text")],
+)
+def test_a_last_loss_a_hair_above_the_best_is_not_overfitting(last_loss, compressed, advice):
+    figures = {"val_loss": last_loss, "val_bits_per_byte": 1.9}
+    state = ResumeState(DataPosition([], epochs_done=5), 900, held_out=figures, best_loss=4, evaluations_since_best=1)
+    objective = SimpleNamespace(ranked_by="loss", declared=(), score=itemgetter("val_loss"))
+    progress, baselines = RunProgress(ScheduleOptions(max_minutes=3), state), Baselines(("bzip2", compressed))
+    evidence = Evidence(progress, objective, baselines, HeldOutSize(99, 9999), "text", {}, figures, Marks([], []))
+    assert evidence.verdict().advice.partition(",")[0] == advice
 
 
 def test_a_finished_run_goes_on_from_its_last_weights(overfitted, tmp_path):

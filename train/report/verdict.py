@@ -18,6 +18,8 @@ from mindling.train.report.evaluation import FEWEST_ROWS, HeldOutSize
 TOO_FEW_UPDATES = 50
 # Up to about here, another pass over the same data still teaches a model something (arXiv 2509.14786).
 FEW_PASSES = 16
+# A held-out figure moves about this much between evaluations that are close together.
+NOISE = 0.01
 # The share of its own questions that a model has to know, and of the lookup's right answers that it has to match.
 KNOWS_ITS_OWN, MATCHES_LOOKUP = 0.8, 0.9
 MORE_WORDINGS = "more wordings of each question, since one wording teaches a string and several teach the fact"
@@ -112,7 +114,7 @@ class Evidence:
             f"{'better' if ours < theirs else 'worse'} than the file compressor {name}: "
             f"it needs {ours:.3f} bits for each byte, and {name} needs {theirs:.3f}."
         )
-        has_overfitted = self.progress.now.evaluations_since_best > 0 and self.progress.now.data.epochs_done > 1
+        has_overfitted = self._is_past_its_best() and self.progress.now.data.epochs_done > 1
         return Verdict(ours >= theirs, finding, self._cure() if ours >= theirs or has_overfitted else "")
 
     def _beside_chance(self, finding: str, gain: float, spread: float) -> Verdict:
@@ -126,9 +128,13 @@ class Evidence:
             return Verdict(True, f"It has had {counted(steps, 'update')}, too few to learn much.", self._more_time())
         return Verdict(False, "Nothing was held out, so the run cannot tell how good the model is. --val_path would.")
 
+    def _is_past_its_best(self) -> bool:
+        now = self.progress.now
+        return now.best_loss is not None and self.objective.score(now.held_out) > now.best_loss + NOISE
+
     def _cure(self) -> str:
         now = self.progress.now
-        was_improving = now.evaluations_since_best == 0 and now.data.epochs_done < FEW_PASSES
+        was_improving = not self._is_past_its_best() and now.data.epochs_done < FEW_PASSES
         is_brief = now.step < TOO_FEW_UPDATES and now.data.epochs_done <= 1
         return self._more_time() if was_improving or is_brief else f"more {self.data}"
 
