@@ -210,6 +210,11 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
     assert rate < 1.5e-4 and (tmp_path / "model").is_dir()
 
 
+def test_an_end_by_long_past_is_refused_before_anything_is_written(tmp_path, command):
+    said = mindling(*command(tmp_path / "run", end_by="2020-01-31T07:00"), code=2).err
+    assert "2020-01-31T07:00 has passed" in said and not (tmp_path / "run").exists()
+
+
 def test_a_stop_request_saves_the_stage_and_two_processes_can_be_asked_for(tmp_path, command):
     plan = write_plan(tmp_path, command, pretrain=ENDLESS | {"launch_config": "multi_cpu"})
     process = Process(["run", plan])

@@ -176,7 +176,8 @@ def _time_limits(step: Step, entry: Entry, seconds: float) -> dict[str, Any]:
         known = step.values.keys() | saved_settings(Path(str(step.result))).keys()
         has_length = known & {"epochs", "max_steps"} and "max_minutes" not in step.values
         return {"max_minutes": MINUTES_IN_A_YEAR} if entry.max_minutes and has_length else {}
-    say(f"It has up to {duration(max(seconds, 0))}.")
+    seconds = max(seconds, 0)
+    say(f"It has up to {duration(seconds)}.")
     limits: dict[str, Any] = {"end_by": (datetime.now().astimezone() + timedelta(seconds=seconds)).isoformat()}
     # Pretraining goes over its data as often as the time allows. Fine-tuning keeps its length, lest it overfit.
     if step.command == "pretrain" and step.values.get("data_path") and "max_minutes" not in step.values:

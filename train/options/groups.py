@@ -1,5 +1,6 @@
 """The flags of a run, in groups. Each part of the trainer is given the group that it uses."""
 
+import time
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -114,6 +115,11 @@ class ScheduleOptions(Bounded):
             raise MindlingError(
                 f"--end_by takes a date and a time, as in 2030-01-31T07:00, not {self.end_by}."
             ) from None
+
+    def refuse_mistyped_end(self) -> None:
+        """A run that starts only a little late, as a plan's last step may, still gets its one update and a result."""
+        if self.end_by and datetime.fromisoformat(self.end_by).timestamp() < time.time() - 3600:
+            raise MindlingError(f"--end_by {self.end_by} has passed: it is now {datetime.now():%Y-%m-%dT%H:%M}.")
 
     @property
     def epoch_limit(self) -> float | None:

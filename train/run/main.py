@@ -59,6 +59,7 @@ def run_stage(stage: Stage) -> Path:
     run_folder.refuse_occupied(stage.options)
     refuse_unsupported(stage.options)
     refuse_missing_trackers(stage.options)
+    stage.options.refuse_mistyped_end()
     if stage.options.push_to_hub:
         from mindling.exchange import hub  # Few runs need it, and it is slow to import.
 

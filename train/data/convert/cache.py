@@ -106,7 +106,7 @@ def _is_unneeded(entry: Path) -> bool:
     try:
         about = read_json(entry / ORIGIN)
         is_current = about["stamp"] == _stamp(about["files"]) and not _is_outgrown(entry, about)
-    except (MindlingError, OSError):
+    except (MindlingError, OSError, UnicodeError):  # A name from another locale may be unspellable in this one.
         is_current = False
     is_recent = time.time() - entry.stat().st_mtime < LONGEST_UNUSED_SECONDS
     return not (is_current and is_recent) and not _is_being_read(entry)
