@@ -17,6 +17,7 @@ from mindling.model.config import MINIMIND_POSITIONS, MINIMIND_TRAINED, ModelCon
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, adapter_settings, load_adapter, merged_weights
 from mindling.model.record import read_stages, was_taught_to_chat, write_stages
+from mindling.model.sampling import Sampling
 from mindling.model.tensor_files import WEIGHT_FILES, read_weights, save_tensors, weight_file
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.chat import ChatFormat
@@ -44,6 +45,11 @@ class LoadedModel:
             return ChatFormat.of(self.tokenizer) if self.can_chat else None
         except MindlingError:
             return None
+
+    @property
+    def sampling(self) -> Sampling:
+        """What suits this model. Where each question has one right answer, chance can only spoil it."""
+        return Sampling(temperature=0) if self.stages and self.stages[-1].get("fixed_answers") else Sampling()
 
 
 def load_model(

@@ -10,7 +10,7 @@ class Sampling:
     max_new_tokens: int = 256
     """Stop after this many tokens."""
     temperature: float = 0.8
-    """Higher is more varied. 0 always takes the likeliest token."""
+    """Higher is more varied. 0 always takes the likeliest token, and is the default in a chat with an FAQ's bot."""
     top_k: int = 0
     """Choose among this many likeliest tokens. 0 keeps all."""
     top_p: float = 0.95

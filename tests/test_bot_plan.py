@@ -70,6 +70,20 @@ def test_a_fault_in_any_step_is_found_before_the_first_request(tmp_path, base_mo
     assert not server.requests
 
 
+def test_a_bot_replies_as_it_was_scored_unless_a_temperature_is_given(tmp_path, base_model):
+    rows = [{"question": opening + key, "answer": value} for key, value in FAQ.items() for opening in ("", "Hi. ")]
+    data, run = write_jsonl(tmp_path / "wordings.jsonl", rows), tmp_path / "run"
+    mindling("sft", "--model", base_model, "--data_path", data, "--out_dir", run, "--max_steps", 2)
+
+    def reply(*flags):
+        return mindling("chat", "--model", run, "--prompt", "Where?", "--max_new_tokens", 12, *flags).out
+
+    assert reply("--seed", 1) == reply("--seed", 2) == reply("--temperature", 0) != reply("--temperature=2", "--seed=1")
+    mindling("export", "--model", run, "--format", "gguf", "--out", tmp_path / "bot.gguf")
+    assert "PARAMETER temperature 0\n" in (tmp_path / "Modelfile").read_text()
+    assert load_model(base_model).sampling.temperature == 0.8
+
+
 def test_documents_given_to_sft_lead_to_synthesize(tmp_path, base_model):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/ferry.md").write_text(NOTES)
@@ -89,4 +103,5 @@ def test_a_reply_in_other_words_is_counted_apart_and_the_worst_are_varied():
     ]
     counts = {"model_right": 1, "model_nearest": 2, "trained_on": 1, "asked": 4}
     assert beside_lookup(answers[:2] + answers[3:] * 2, taught).items() >= counts.items()
+    assert beside_lookup(answers[1:2], taught)["model_nearest"] == 0  # There is no other answer to be more like.
     assert [each.question for each in worst_of(answers, 4)] == ["car", "ticket price", "my van", "may i bring a dog?"]

@@ -111,7 +111,10 @@ class ResultChooser:
             write_json(aside, verdict._replace(weights=self._describe(chosen))._asdict())
         metrics.draw(objective.declared)
         chosen.load()
-        self.checkpointer.writer.write_results(folder, chosen.state, chosen.is_average, last_step=progress.step)
+        bot = {"fixed_answers": True} if self.baselines.quiz and self.baselines.quiz.has_wordings else {}
+        self.checkpointer.writer.write_results(
+            folder, chosen.state, averaged=chosen.is_average, last_step=progress.step, **bot
+        )
 
     def _describe(self, chosen: Candidate) -> str:
         size, step, last_step = self.evaluator.size, chosen.state.step, self.evaluator.progress.step

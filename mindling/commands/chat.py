@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindling.commands.running import LoadingOptions
+from mindling.commands.running import LoadingOptions, sampling_for
 from mindling.console import printable, say, warn
 from mindling.errors import MindlingError
 from mindling.files import read_json
@@ -60,7 +60,7 @@ def main(args: Sequence[str]) -> None:
         continue_texts(loaded, options)
         return
     system = None if options.system is None else readable(options.system)
-    conversation = Conversation(loaded.model, loaded.tokenizer, options, system, tools)
+    conversation = Conversation(loaded.model, loaded.tokenizer, sampling_for(loaded, options, args), system, tools)
     conversation.thinking, conversation.cuda_graphs = options.thinking, options.cuda_graphs
     if options.thinking is not None and conversation.format.switch is None:
         warn(NO_SWITCH)

@@ -1,10 +1,12 @@
 """The flags of every command that runs a finished model."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mindling.devices import DeviceName, choose_device
 from mindling.errors import MindlingError
+from mindling.model.sampling import Sampling
 
 if TYPE_CHECKING:
     import torch
@@ -43,3 +45,9 @@ class LoadingOptions(RunningOptions):
         from mindling.model.folder import load_model
 
         return load_model(name, self.claim_device(), rope_scaling_factor=self.rope_scaling_factor, to_chat=to_chat)
+
+
+def sampling_for(loaded: "LoadedModel", flags: Sampling, args: Sequence[str]) -> Sampling:
+    """Without --temperature among `args`, the model's own holds."""
+    is_given = any(arg.partition("=")[0] == "--temperature" for arg in args)
+    return flags if is_given else replace(flags, temperature=loaded.sampling.temperature)

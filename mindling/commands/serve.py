@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from mindling.commands.running import LoadingOptions
+from mindling.commands.running import LoadingOptions, sampling_for
 from mindling.console import say, shell_command, warn
 from mindling.errors import MindlingError
 from mindling.model.sampling import Sampling
@@ -76,7 +76,7 @@ def main(args: Sequence[str]) -> None:
         context = min(options.max_context or USUAL_CONTEXT, trained)
         with Engine(loaded, context, options.max_batch, options.max_queue, options.cuda_graphs) as engine:
             access = Access(given_key or made_key, options.host, origins)
-            app = build_app(options.model, loaded, engine, options, access)
+            app = build_app(options.model, loaded, engine, sampling_for(loaded, options, args), access)
             if loaded.can_chat and not engine.can_chat:
                 warn("This model's chat template is not ChatML, so it is served as one that continues text.")
             _announce(listener, made_key)

@@ -61,7 +61,7 @@ def write_gguf(loaded: LoadedModel, target: Path, modelfile: Path, dtype: str) -
             writer.add_add_bos_token(_needs_start_token(loaded))
             if template := _gguf_chat_template(loaded):
                 writer.add_chat_template(template)
-            _add_sampling(writer, Sampling())
+            _add_sampling(writer, loaded.sampling)
             _add_weights(writer, loaded.model, storage)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -259,7 +259,7 @@ def claim_modelfile(gguf_file: Path, *, overwrite: bool) -> Path:
 
 
 def _modelfile_text(loaded: LoadedModel, gguf_name: str) -> str:
-    sampling = Sampling()
+    sampling = loaded.sampling
     lines = [
         _from_line(gguf_name),
         *_prompt_lines(loaded),

@@ -67,7 +67,8 @@ def beside_lookup(answers: list[Answer], taught: list[Question]) -> dict[str, in
         return each._replace(reply="" if (at := lookup.nearest(each.question)) is None else taught[at].answers[0])
 
     def is_nearest(each: Answer) -> bool:
-        return each.is_right or ((at := among_wanted.nearest(each.reply)) is not None and wanted[at] == each.wanted)
+        at = among_wanted.nearest(each.reply) if len(wanted) > 1 else None
+        return each.is_right or (at is not None and wanted[at] == each.wanted)
 
     theirs = list(map(looked_up, answers))
     return {

@@ -35,10 +35,10 @@ class ModelWriter:
     base_model: str | None
     """The folder or the Hub id that an adapter names as its base."""
 
-    def write_results(self, run: Path, state: ResumeState, is_average: bool, last_step: int) -> None:
+    def write_results(self, run: Path, state: ResumeState, **facts: object) -> None:
         """The model holds the weights to deliver, and `state` is the run as it was when they were made."""
         record = self.record(state)
-        record[-1] |= {"averaged": is_average, "last_step": last_step}
+        record[-1] |= facts
 
         def write_adapter(folder: Path) -> None:
             save_adapter(folder, self.model, str(self.base_model))
