@@ -242,15 +242,15 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = 
 
 def _attend_causally(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """The queries belong to the last of the keys' positions."""
-    (rows, heads, new, size), total = queries.shape, keys.shape[2]
+    (heads, new, size), total = queries.shape[1:], keys.shape[2]
     spell_out = queries.is_cpu and queries.dtype == torch.bfloat16 and total <= LONGEST_SPELLED_OUT
     if new == total and not spell_out:
         return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=queries.is_cpu)
-    visible = queries.new_ones(new, total, dtype=torch.bool).tril(total - new)
+    later = queries.new_full((new, total), -torch.inf).triu(total - new + 1)  # Added to the scores, it hides them.
     if not spell_out:
-        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=visible, enable_gqa=queries.is_cpu)
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=later, enable_gqa=queries.is_cpu)
     # The formula itself. Heads that share keys pose as more positions.
-    scores = (queries * size**-0.5).reshape(rows, keys.shape[1], -1, size) @ keys.mT
-    weights = scores.view(rows, heads, new, total).masked_fill(~visible, -torch.inf).softmax(dim=-1)
-    mixed: Tensor = weights.view(scores.shape) @ values
-    return mixed.view(queries.shape)
+    later, keys, values = later.repeat(heads // keys.shape[1], 1), keys.flatten(0, 1), values.flatten(0, 1)
+    # The product adds the mask, since a compiled softmax that works it out for each score takes twice as long.
+    scores = torch.baddbmm(later, (queries * size**-0.5).reshape(keys.shape[0], -1, size), keys.mT)
+    return (scores.softmax(dim=-1) @ values).view(queries.shape)
