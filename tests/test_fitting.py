@@ -16,9 +16,9 @@ from mindling.train.options.settings import KEPT_ON_RESUME, parse_options, read_
 NO_SIZE = {"batch_size": None, "accumulation_steps": None}
 
 
-def resolved(*flags, stage="pretrain", tokens=1e9, width=512, processes=1, device="cpu", resumed=None):
+def resolved(*flags, stage="pretrain", tokens=1e9, width=512, processes=1, device="cpu", dtype="float32", resumed=None):
     options = parse_options(STAGE_OPTIONS[stage], ["--data_path", "x", "--no_fit_to_data", *map(str, flags)])
-    machine = MachineFacts(device, processes, "float32", 2, 2, 1e11, options.max_minutes and 60 * options.max_minutes)
+    machine = MachineFacts(device, processes, dtype, 2, 2, 1e11, options.max_minutes and 60 * options.max_minutes)
     shape = replace(PRESETS["26m"], hidden_size=width)
     return resolve(options, DataFacts(4 * tokens, tokens=tokens), shape, machine, resumed)
 
@@ -71,8 +71,9 @@ def test_a_card_compiles_a_long_run(flags, tokens, compiles):
 @pytest.mark.parametrize(
     ("width", "minutes", "compiles"), [(256, 4, False), (256, 6, True), (512, 6, False), (512, 21, True)]
 )
-def test_a_wide_model_on_a_cpu_needs_longer_to_repay_compiling(width, minutes, compiles):
-    assert resolved("--max_minutes", minutes, width=width).options.compile is compiles
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_wide_model_on_a_cpu_needs_longer_to_repay_compiling(width, minutes, compiles, dtype):
+    assert resolved("--max_minutes", minutes, width=width, dtype=dtype).options.compile is compiles
 
 
 def test_resolving_says_nothing_itself_and_returns_its_notes(capsys):

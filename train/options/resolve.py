@@ -204,7 +204,7 @@ def _decay_against_reciting(options: TrainOptions, updates_an_epoch: float) -> f
     return float(f"{max(0.01, 1 / (rate * max(2 * updates_an_epoch, 100))):.2g}")
 
 
-# Compiling takes up to a minute, which a run repays from about five minutes on. On a CPU in bf16 it gains more.
+# Compiling takes up to a minute, which a run repays from about five minutes on.
 LONG_SECONDS, LONG_CPU_OPERATIONS = 300, 3e13
 LONG_CUDA_STEPS, LONG_CUDA_BYTES = 2000, 200_000_000
 
@@ -216,9 +216,8 @@ def _repays_compiling(
     steps, epochs = options.max_steps or math.inf, options.epoch_limit or math.inf
     share = 1.0
     if machine.device == "cpu":
-        # A deep model takes longer to compile. A wide one in fp32 is nearly all matrix products, which get no faster.
-        share = 0.4 if machine.dtype == "bfloat16" else max(1, shape.hidden_size / 256) ** 2
-        share *= max(1, shape.num_hidden_layers / 8)
+        # A deep model takes longer to compile. A wide one is nearly all matrix products, which get no faster.
+        share = max(1, shape.hidden_size / 256) ** 2 * max(1, shape.num_hidden_layers / 8)
     if (machine.seconds or math.inf) < share * LONG_SECONDS:
         return False
     if machine.device == "cuda":
