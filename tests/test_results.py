@@ -235,6 +235,13 @@ def test_an_faq_is_judged_by_its_answers_and_not_by_the_loss_on_untaught_facts(t
     assert mark_model(loaded.model, loaded.tokenizer, questions_of([chat(*facts[0])]), seconds=0) == []
 
 
+def test_an_faq_that_had_no_time_for_its_quiz_says_so(tmp_path, command, monkeypatch):
+    monkeypatch.setattr("mindling.train.progress.LONGEST_QUIZ", 0)
+    data = write_jsonl(tmp_path / "faq.jsonl", [{"question": word, "answer": f"the {word}"} for word in ENGLISH])
+    mindling(*command(tmp_path / "run", "sft", data_path=data, max_steps=2))
+    assert "could not check its answers" in read_verdict(tmp_path / "run").finding
+
+
 @pytest.mark.parametrize("swapped", [False, True])
 def test_dpo_is_held_against_chance(tmp_path, command, swapped):
     sides = ("old old", "the cat") if swapped else ("the cat", "old old")

@@ -70,6 +70,8 @@ class Evidence:
             remarks.append(
                 f"It repeats {_share(own)} of its own replies word for word, which free-form chats need not."
             )
+        elif quiz and quiz.has_fixed_answers:
+            remarks.append("The run could not check its answers, which matter more. `mindling eval --answers` does.")
         return verdict._replace(finding=" ".join([verdict.finding, *remarks]))
 
     def _on_answers(self, quiz: Quiz) -> Verdict:
