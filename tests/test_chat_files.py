@@ -137,6 +137,9 @@ def test_sharegpt_and_openai_tool_calls_are_the_same_chat():
         (MESSAGES[:2], "no assistant turn"),
         ([], "no assistant turn"),
         ({"prompt": "cat", "completion": " "}, "says nothing"),
+        ({"question": "", "answer": "dog"}, "the prompt is empty"),
+        ({"instruction": " ", "input": "", "output": "dog"}, "the prompt is empty"),
+        ([{"role": "user", "content": "\n"}, {"role": "assistant", "content": "dog"}], "the prompt is empty"),
         ({"prompt": "\ud83d", "completion": "dog"}, "lone surrogate"),
         (OPENAI_TOOLS | {"tools": '[{"name": "\\ud83d"}]'}, "lone surrogate"),
         (OPENAI_TOOLS | {"tools": "[{"}, "not valid JSON"),
@@ -149,6 +152,18 @@ def test_sharegpt_and_openai_tool_calls_are_the_same_chat():
 def test_bad_rows_name_their_cause(row, reason):
     with pytest.raises(BadRowError, match=reason):
         Chats().parse(row)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [("system", "Name a pet."), ("user", ""), ("assistant", "dog")],
+        [("user", ""), ("assistant", "Hello."), ("user", "cat"), ("assistant", "dog")],
+    ],
+)
+def test_an_empty_turn_is_kept_where_another_holds_the_task(turns):
+    chat = Chats().parse([{"role": role, "content": content} for role, content in turns])
+    assert [(message.role, message.content) for message in chat.messages] == turns
 
 
 def places(value):

@@ -105,6 +105,7 @@ def test_a_pair_cut_before_its_answers_differ_is_dropped(tokenizer):
         ({"prompt": "cat", "chosen": "dog", "rejected": "dog"}, "the same"),
         ({"prompt": "cat", "chosen": 1, "rejected": 2}, "not a string or messages"),
         (STRINGS, "no prompt"),
+        (STRINGS | {"prompt": " "}, "the prompt is empty"),
         ({"chosen": [user("a"), GOOD], "rejected": [user("b"), BAD]}, "different prompts"),
         ({"chosen": [*PROMPT, GOOD], "rejected": PROMPT}, "no assistant turn"),
         ({"instruction": "cat", "output": ["dog"]}, "fewer than two"),

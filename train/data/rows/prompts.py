@@ -128,7 +128,15 @@ def with_opening(fields: Fields, *sides: list[Message]) -> list[list[Message]]:
         rest = side[len(own) :]
         earlier = [] if len(rest) > len(history) + 1 and rest[: len(history)] == history else history
         opened.append(tidied([*(own or system), *earlier, *rest]))
+        _refuse_empty_prompt(opened[-1])
     return opened
+
+
+def _refuse_empty_prompt(messages: list[Message]) -> None:
+    """One empty turn may be meant: the system turn can hold the task, and the assistant can speak first."""
+    asked = [message.content for message in messages if message.role != "assistant"]
+    if asked and not any(map(str.strip, asked)):
+        raise BadRowError("the prompt is empty")
 
 
 def _take_history(fields: Fields) -> list[Message]:
