@@ -15,7 +15,7 @@ from mindling.model.config import PRESETS
 from mindling.train.augment import split_tokens
 from mindling.train.data.rows.documents import Documents
 from mindling.train.options import STAGE_OPTIONS
-from mindling.train.options.facts import DataFacts, MachineFacts
+from mindling.train.options.facts import DataFacts, MachineFacts, tokens_per_second
 from mindling.train.options.fitting import fit_to_data
 from mindling.train.options.resolve import resolve
 from mindling.train.options.settings import parse_options, saved_settings
@@ -52,6 +52,18 @@ def test_enough_text_or_the_minimind_recipe_leaves_the_standard_as_it_is(flags, 
     result = fitted(*flags, **facts)
     assert (changes(result, *flags), result.notes, result.seconds_at_most) == (set(), [], None)
     assert (result.options.shape(), result.options.optimizer) == (PRESETS["26m"], "adamw")
+
+
+@pytest.mark.parametrize(
+    ("minutes_a_pass", "reworded_share", "passes"), [(1, 1, 3), (8, 1, 3), (20, 1, 2), (90, 1, 1), (8, 0, 1)]
+)
+def test_a_bot_gets_its_three_passes_on_a_slow_machine_too(minutes_a_pass, reworded_share, passes):
+    options, shape = parse_options(STAGE_OPTIONS["sft"], ["--data_path", "x"]), PRESETS["104m"]
+    machine = MachineFacts("cpu", 1, "float32", 2, 2, LAPTOP, None)
+    tokens = 60 * minutes_a_pass * tokens_per_second(shape, machine)
+    result = fit_to_data(options, DataFacts(1e5, 945, tokens, True, reworded_share=reworded_share), shape, machine)
+    assert result.options.epochs == passes
+    assert passes == 1 or 60 * minutes_a_pass * passes < result.seconds_at_most < 3600
 
 
 def test_the_model_and_its_vocabulary_grow_with_the_data_and_with_the_machine():

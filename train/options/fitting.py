@@ -33,6 +33,8 @@ FEWEST_CHATS_TO_HOLD_OUT = 1000
 TUNING_UPDATES = 600
 # With --prompt_noise each pass is new, so this many times the passes still teach something.
 NOISY_PASSES = 3
+# With fewer passes a bot mixes its answers up. A slow machine makes them all the same, within this much time.
+FEWEST_BOT_PASSES, PLANNED_BOT_SECONDS = 3, 45 * 60
 
 
 @dataclass(frozen=True)
@@ -180,18 +182,20 @@ def _fit_tuning(options: TuneOptions, data: DataFacts, shape: ModelConfig, machi
     notes = [f"For {counted(round(data.rows), 'row')} and a model of width {shape.hidden_size}, the run chooses:"]
 
     # 1. A model that knows no language yet would learn an FAQ's wordings by heart, and nothing of any others.
-    is_reworded = isinstance(options, SFTOptions) and data.reworded_share > 0.8 and options.is_open("prompt_noise")
-    if is_noisy := is_reworded and shape.block_weights <= STANDARD.block_weights:
+    is_reworded = isinstance(options, SFTOptions) and data.reworded_share > 0.8
+    if is_noisy := is_reworded and options.is_open("prompt_noise") and shape.block_weights <= STANDARD.block_weights:
         values["prompt_noise"] = 0.2
         notes.append("  to vary the questions' words in each pass, since many questions share an answer")
 
     # 2. Few rows need many passes, and a small model needs more than a large one. But every row is seen at least once.
     is_short = not (options.epochs or options.max_steps)
+    pass_seconds = data.tokens / tokens_per_second(shape, machine)
+    seconds = max(PLANNED_SECONDS, min(FEWEST_BOT_PASSES * pass_seconds, PLANNED_BOT_SECONDS) if is_reworded else 0)
     if is_short:
         wanted = math.sqrt(options.rows_to_learn_from * (shape.block_weights / 1e6) ** -0.8 / data.rows)
         wanted *= NOISY_PASSES if is_noisy else 1
         # A limit of the user's ends the run by itself, and can be raised to let it go on.
-        in_time = math.inf if machine.seconds else tokens_per_second(shape, machine) * PLANNED_SECONDS / data.tokens
+        in_time = math.inf if machine.seconds else seconds / pass_seconds
         values["epochs"] = max(1, round(min(wanted, in_time)))
         more = f", though {round(wanted)} would serve better with more time" if wanted > 1.5 * values["epochs"] else ""
         notes.append(f"  {values['epochs']} x the data{more}")
@@ -211,7 +215,9 @@ def _fit_tuning(options: TuneOptions, data: DataFacts, shape: ModelConfig, machi
         notes.append("  to teach every row, and hold none out; --val_path with other wordings would measure the model")
     fitted = options.filled(**{name: values[name] for name in filter(options.is_open, values)})
     is_capped = is_short and not machine.seconds and values["epochs"] > 1
-    return Fitted(fitted, notes if notes[1:] else [], LONGEST_SECONDS if is_capped else None)
+    return Fitted(
+        fitted, notes if notes[1:] else [], seconds * LONGEST_SECONDS / PLANNED_SECONDS if is_capped else None
+    )
 
 
 def _amount(data: DataFacts) -> str:
