@@ -242,6 +242,16 @@ def test_an_faq_that_had_no_time_for_its_quiz_says_so(tmp_path, command, monkeyp
     assert "could not check its answers" in read_verdict(tmp_path / "run").finding
 
 
+def test_a_quiz_that_did_not_reach_the_held_out_questions_says_so(tmp_path, command, monkeypatch):
+    monkeypatch.setattr("mindling.train.report.baselines.Quiz.take", lambda *_: Marks([True], []))
+    data, unseen = (
+        write_jsonl(tmp_path / name, [{"question": f"{start} {word}", "answer": f"the {word}"} for word in ENGLISH])
+        for name, start in (("faq.jsonl", "what"), ("val.jsonl", "which"))
+    )
+    mindling(*command(tmp_path / "run", "sft", data_path=data, val_path=unseen, max_steps=2))
+    assert "no time to ask the held-out questions" in read_verdict(tmp_path / "run").finding
+
+
 @pytest.mark.parametrize("swapped", [False, True])
 def test_dpo_is_held_against_chance(tmp_path, command, swapped):
     sides = ("old old", "the cat") if swapped else ("the cat", "old old")

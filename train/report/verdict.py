@@ -84,6 +84,8 @@ class Evidence:
                 f" Of held-out ones it gets {_share(new)}, "
                 f"where simply looking up the most similar known question gets {_share(lookup)}."
             )
+        elif quiz.held_out:
+            finding += " The run had no time to ask the held-out questions. `mindling eval --answers` does."
         else:
             finding += " Nothing shows how it does with other wordings, since no held-out question was asked."
         # If the lookup gets next to none, the held-out rows are facts that were never taught, and say nothing.
