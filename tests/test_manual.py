@@ -97,7 +97,8 @@ def test_both_readmes_give_the_same_commands_and_list_every_page():
 def test_the_python_example_runs(tmp_path, text_file, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.jsonl").write_bytes(text_file.read_bytes())
-    exec(program("python.md").replace("max_steps=100", "max_steps=2, batch_size=1"), {})
+    quick = program("python.md").replace("max_steps=100", "max_steps=2, batch_size=1")
+    exec(quick.replace("Sampling(", "Sampling(seed=0, "), {})  # Some draws end the text at its first token.
     assert capsys.readouterr().out.strip()
     assert len(list(tmp_path.glob("runs/*/model/model.safetensors"))) == 1
 
