@@ -8,7 +8,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,14 @@ class DamagedWeightsError(MindlingError):
     """The logits are not finite."""
 
 
+class Logprobs(NamedTuple):
+    """The model's own log-probabilities at one step, before the temperature or any other setting has changed them."""
+
+    token: int
+    logprob: float
+    likeliest: dict[int, float]
+
+
 @dataclass(eq=False)
 class Request:
     prompt: Sequence[int]
@@ -41,6 +49,9 @@ class Request:
     """What has been generated, without the stop token."""
     finish: Literal["stop", "length", "cancelled"] | None = None
     stop_token: int | None = None
+    top_logprobs: int | None = None
+    """With a number, `logprobs` gets an entry for each of `tokens`, which lists that many of the likeliest."""
+    logprobs: list[Logprobs] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # Not torch's random state, which a training run needs left alone.
@@ -76,6 +87,7 @@ class Generator:
         self.inputs = weight.new_zeros((rows, 2), dtype=torch.int64)
         self.settings = weight.new_zeros((rows, len(settings_of(Sampling(), 0))), dtype=torch.float32)
         self.chosen = weight.new_zeros(rows, dtype=torch.int64)
+        self.logits = torch.zeros_like(self.counts)
         self.cuda_graphs = cuda_graphs and not config.num_experts  # Routing changes the sizes at every step.
         self.recorder: Recorder | None = None
         self.replays: dict[tuple[int, int, bool, bool], Callable[[], None]] = {}
@@ -107,7 +119,7 @@ class Generator:
             moved, chosen = list(self.active), self._decode()
         else:
             return []
-        # This is the only wait for the device.
+        # This is the only wait for the device, unless a request asks for its logprobs.
         for request, token in zip(moved, chosen.tolist(), strict=True):
             if token == NOT_FINITE:
                 self.cache.zero_()  # A mask does not hide NaN from the next text in these rows.
@@ -118,6 +130,9 @@ class Generator:
                 request.finish, request.stop_token = request.finish or "stop", token
                 continue
             request.tokens.append(token)
+            if request.top_logprobs is not None:
+                logits = self.logits[self.active.index(request)]
+                request.logprobs.append(_logprobs_of(logits, token, request.top_logprobs))
             if len(request.tokens) >= min(request.sampling.max_new_tokens, self.capacity - len(request.prompt)):
                 request.finish = request.finish or "length"
         return moved
@@ -150,6 +165,7 @@ class Generator:
             layer[0, rows, :, :width], layer[1, rows, :, :width] = cache.keys[sources], cache.values[sources]
         self.seen[rows].zero_().scatter_(1, ids[sources], True)
         self.counts[rows] = 0
+        self.logits[rows] = logits
         requests = self.active[rows]
         settings = torch.tensor(
             [settings_of(each.sampling, each.random.random()) for each in requests], device=self.device
@@ -184,6 +200,7 @@ class Generator:
         mask = torch.where(is_filled, 0.0, -torch.inf).to(self.cache.dtype)[:, None, None]  # (rows, 1, 1, length)
         caches = [RaggedCache(keys, values, positions, mask) for keys, values in self.cache[:, :, :rows, :, :length]]
         logits = self.output_layer(self.model.hidden_states(ids, caches, positions)[:, 0]).float()
+        self.logits[:rows] = logits
         seen = self.seen[:rows].scatter_(1, ids, True)
         marks, counts = (seen, self.counts[:rows]) if penalised else (None, None)
         self.chosen[:rows] = choose(logits, self.settings[:rows], marks, counts, all_greedy)
@@ -206,6 +223,12 @@ class Generator:
         with recordable_stream(self.device, wanted=True):
             self.recorder.rehearse(lambda: self._forward(*key))
             return self.recorder.record(lambda: self._forward(*key))
+
+
+def _logprobs_of(logits: Tensor, token: int, count: int) -> Logprobs:
+    logprobs = logits.log_softmax(dim=0)
+    values, tokens = logprobs.topk(count)
+    return Logprobs(token, logprobs[token].item(), dict(zip(tokens.tolist(), values.tolist(), strict=True)))
 
 
 def _all_greedy(requests: list[Request]) -> bool:

@@ -14,6 +14,8 @@ import httpx
 import openai
 import psutil
 import pytest
+import torch
+import transformers
 from parrot import ANSWERS, CALL, TOOL, reply, user
 from runs import wait_until
 from serving import Server, save_endless
@@ -107,8 +109,10 @@ def test_results_reach_the_model_in_the_order_of_their_calls():
     row = json.loads((ROOT / "tests" / "cases" / "tool_results_out_of_order.jsonl").read_text())
     row["messages"][1]["tool_calls"][0]["function"]["arguments"] = json.dumps({"bay": "榆湾"})
     row["messages"][2]["content"] = "<tool_response>9 metres</tool_response>"
-    prompter = SimpleNamespace(context=64, prepare=lambda chat, *_, **__: [turn.body for turn in turns_of(chat)])
-    _, calls, results = ChatBody(messages=row["messages"][:-1]).prepare(prompter, Sampling())
+    turns = []
+    prompter = SimpleNamespace(context=64, prepare=lambda chat, *_, **__: turns.extend(turns_of(chat)) or [])
+    ChatBody(messages=row["messages"][:-1]).prepare(prompter, Sampling())
+    _, calls, results = (turn.body for turn in turns)
     assert re.findall(r'"bay": "(\w+)"', calls) == ["榆湾", "Ash"]
     assert results == "<tool_response>\n4 metres\n</tool_response>\n<tool_response>\n9 metres\n</tool_response>"
 
@@ -130,6 +134,48 @@ def test_a_tool_round_trip(server, create):
         )
     asked["messages"] += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "green"}]
     assert create(**asked).choices[0].message.content == "it is green"
+
+
+def test_the_logprobs_of_a_chat_are_those_of_transformers(create, parrot):
+    # Replies of different lengths share the batch, so their rows move when one ends.
+    asked = CAT | {"temperature": 3, "seed": 1, "n": 6, "max_tokens": 25, "stop": "e", "frequency_penalty": 1}
+    asked |= {"logprobs": True, "top_logprobs": 3}
+    choices, chunks = create(**asked).choices, [chunk.choices[0] for chunk in create(**asked, stream=True)]
+    assert len({len(choice.logprobs.content) for choice in choices}) > 2
+    model, ours = transformers.AutoModelForCausalLM.from_pretrained(parrot), load_model(parrot).tokenizer
+    template = transformers.AutoTokenizer.from_pretrained(parrot).apply_chat_template
+    prompt = template(CAT["messages"], add_generation_prompt=True)["input_ids"]
+    ids_by_bytes = {ours.bytes_of(index): index for index in range(ours.vocab_size)}
+    for choice in choices:
+        entries = choice.logprobs.content
+        ids = [ids_by_bytes[bytes(entry.bytes)] for entry in entries]
+        expected = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(dim=-1)
+        for entry, index, row in zip(entries, ids, expected, strict=True):
+            assert entry.logprob == pytest.approx(row[index].item(), abs=1e-3)
+            assert [top.logprob for top in entry.top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+        parts = [each.logprobs.content for each in chunks if each.index == choice.index and each.logprobs]
+        assert [entry.token for part in parts for entry in part] == [entry.token for entry in entries]
+
+
+def test_the_bytes_of_the_logprobs_spell_the_reply(create):
+    entries = create(**CAT, logprobs=True).choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == ANSWERS["cat?"]
+    assert "\\xe9" in [entry.token for entry in entries] and not entries[0].top_logprobs
+    assert create(**CAT).choices[0].logprobs is None
+
+
+def test_the_logprobs_of_a_text(server):
+    complete = client_of(server).completions.create
+    asked = {"model": "any", "prompt": "the cat", "temperature": 0, "max_tokens": 3}
+    (choice,) = complete(**asked, logprobs=2).choices
+    found = choice.logprobs
+    assert "".join(found.tokens) == choice.text
+    assert [max(top.values()) for top in found.top_logprobs] == found.token_logprobs
+    assert {len(top) for top in found.top_logprobs} == {2}
+    assert all(choice.text[at:].startswith(token) for at, token in zip(found.text_offset, found.tokens, strict=True))
+    parts = [chunk.choices[0].logprobs for chunk in complete(**asked, logprobs=0, stream=True)]
+    assert [at for part in parts if part for at in part.text_offset] == found.text_offset
+    assert complete(**asked, logprobs=False).choices[0].logprobs is None
 
 
 def test_text_completions(server, parrot):
@@ -167,7 +213,8 @@ def test_text_completions(server, parrot):
         ({"temperature": -1}, 400, "temperature"),
         ({"max_completion_tokens": "x"}, 400, "max_completion_tokens"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "sea"}}}, 400, "not among"),
-        ({"logprobs": True}, 400, "logprobs"),
+        ({"top_logprobs": 2}, 400, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
         ({"tool_choice": "required"}, 400, "no tools"),
     ],
 )

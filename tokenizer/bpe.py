@@ -30,6 +30,12 @@ SPLIT_PATTERN = (
 # `tokenizers` needs hundreds of bytes for each character of one text, so a long one goes in parts.
 PART_CHARACTERS = 20_000
 WORD_END = re.compile(r"(?<=[A-Za-z\u4e00-\u9fa5])(?=[ ，。])")
+# A byte-level vocabulary writes each byte as a letter: itself if it can be seen, and otherwise one from U+0100 on.
+VISIBLE_BYTES = (*range(33, 127), *range(161, 173), *range(174, 256))
+HIDDEN_BYTES = tuple(byte for byte in range(256) if byte not in VISIBLE_BYTES)
+BYTE_OF_LETTER = {chr(byte): byte for byte in VISIBLE_BYTES} | {
+    chr(256 + place): byte for place, byte in enumerate(HIDDEN_BYTES)
+}
 
 
 @dataclass
@@ -196,6 +202,25 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, show_special: bool = False) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=not show_special))
+
+    def bytes_of(self, index: int) -> bytes:
+        """The text that one token stands for, which may be only a part of a character."""
+        token: str = self.backend.id_to_token(index) or ""  # Some models have more outputs than there are tokens.
+        if index in self._added_ids:
+            return token.encode()
+        if isinstance(self.backend.decoder, decoders.ByteLevel):
+            return bytes(BYTE_OF_LETTER[letter] for letter in token)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()
+
+    def spell(self, index: int) -> str:
+        """One token for a person to read. A part of a character is written as its bytes, such as `\\xe7`."""
+        return self.bytes_of(index).decode(errors="backslashreplace")
+
+    @cached_property
+    def _added_ids(self) -> frozenset[int]:
+        return frozenset(self.backend.get_added_tokens_decoder())
 
     def _id(self, token: str) -> int:
         if (index := self.backend.token_to_id(token)) is None:

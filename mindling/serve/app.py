@@ -22,10 +22,12 @@ from mindling.errors import MindlingError
 from mindling.locate import is_run_folder
 from mindling.model.completion import Completion, PromptTooLongError
 from mindling.model.folder import LoadedModel
+from mindling.model.generator import Logprobs
 from mindling.model.replies import Reply
 from mindling.model.sampling import Sampling
 from mindling.serve.engine import BusyError, Engine, GenerationError, Job
 from mindling.serve.gate import Access, Gate, RefusedError, error_body
+from mindling.serve.logprobs import LogprobsWriter
 from mindling.serve.schema import Body, ChatBody, TextBody
 from mindling.train.data.rows.examples import BadRowError
 
@@ -150,6 +152,7 @@ class Writer:
 
     def __init__(self, job: Job, model: str, is_chat: bool) -> None:
         self.job, self.is_chat = job, is_chat
+        self.logprobs_writers = [LogprobsWriter(each.reader.tokenizer, is_chat) for each in job.completions]
         self.head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -159,10 +162,11 @@ class Writer:
             self.head["dropped_messages" if is_chat else "dropped_characters"] = dropped
 
     def whole(self) -> Json:
-        choices = [
-            self._choice(index, "message", {"role": "assistant", **_message(each.reply, None)}, each.finish_reason)
-            for index, each in enumerate(self.job.completions)
-        ]
+        choices = []
+        for index, each in enumerate(self.job.completions):
+            message = {"role": "assistant", **_message(each.reply, None)}
+            logprobs = None if each.request.top_logprobs is None else each.request.logprobs
+            choices.append(self._choice(index, "message", message, each.finish_reason, logprobs))
         kind = "chat.completion" if self.is_chat else "text_completion"
         return self.head | {"object": kind, "choices": choices, "usage": _usage(self.job.completions)}
 
@@ -170,15 +174,16 @@ class Writer:
         head = self.head | {"object": "chat.completion.chunk" if self.is_chat else "text_completion"}
         calls_sent = [0] * len(self.job.completions)
 
-        def chunk(index: int, delta: Json, reason: str | None = None) -> str:
-            return _event(head | {"choices": [self._choice(index, "delta", delta, reason)]})
+        def chunk(index: int, delta: Json, reason: str | None = None, logprobs: list[Logprobs] | None = None) -> str:
+            return _event(head | {"choices": [self._choice(index, "delta", delta, reason, logprobs)]})
 
         for index in range(len(calls_sent) * self.is_chat):
             yield chunk(index, {"role": "assistant", "content": ""})
         try:
-            async for index, added, reason in self.job.events():
-                if delta := {key: value for key, value in _message(added, calls_sent[index]).items() if value}:
-                    yield chunk(index, delta)
+            async for index, added, reason, logprobs in self.job.events():
+                delta = {key: value for key, value in _message(added, calls_sent[index]).items() if value}
+                if delta or logprobs:
+                    yield chunk(index, delta, logprobs=logprobs or None)
                 calls_sent[index] += len(added.calls)
                 if reason:
                     yield chunk(index, {}, reason)
@@ -189,9 +194,10 @@ class Writer:
             yield _event(head | {"choices": [], "usage": _usage(self.job.completions)})
         yield "data: [DONE]\n\n"
 
-    def _choice(self, index: int, key: str, message: Json, reason: str | None) -> Json:
+    def _choice(self, index: int, key: str, message: Json, reason: str | None, logprobs: list[Logprobs] | None) -> Json:
         said = {key: message} if self.is_chat else {"text": message.get("content", "")}
-        return {"index": index, **said, "logprobs": None, "finish_reason": reason}
+        likelihoods = None if logprobs is None else self.logprobs_writers[index].write(logprobs)
+        return {"index": index, **said, "logprobs": likelihoods, "finish_reason": reason}
 
 
 def _message(reply: Reply, calls_before: int | None) -> Json:

@@ -12,7 +12,7 @@ from mindling.console import warn
 from mindling.errors import MindlingError
 from mindling.model.completion import Completion, Prompter
 from mindling.model.folder import LoadedModel
-from mindling.model.generator import Generator, Request, rows_that_fit
+from mindling.model.generator import Generator, Logprobs, Request, rows_that_fit
 from mindling.model.replies import Reply
 
 Prepared = TypeVar("Prepared")
@@ -30,6 +30,7 @@ class Event(NamedTuple):
     choice: int
     added: Reply
     finish_reason: str | None
+    logprobs: list[Logprobs]
 
 
 class Job:
@@ -110,8 +111,9 @@ class Engine:
                 for request in self.generator.step():
                     job, choice = owners[request]
                     completion = job.completions[choice]
-                    added, reason = completion.read(), completion.finish_reason
-                    job.tell(Event(choice, added, reason))
+                    logprobs = request.logprobs[completion.tokens_read :]
+                    added = completion.read()
+                    job.tell(Event(choice, added, completion.finish_reason, logprobs))
             except Exception as error:  # Whatever it is, no client may be left waiting, and the next may fare better.
                 warn(f"Generating failed: {error}")
                 for request, (job, _) in owners.items():

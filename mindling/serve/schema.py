@@ -4,7 +4,7 @@ import json
 from dataclasses import fields, replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
 from mindling.errors import MindlingError
 from mindling.model.completion import Completion, Prompter
@@ -18,8 +18,9 @@ from mindling.train.data.rows.messages import conversation, tidied
 from mindling.train.options.columns import Columns
 
 MOST_CHOICES = 16
+MOST_TOP_LOGPROBS = 20
 # Ignoring these would give another reply than the one asked for.
-UNSUPPORTED = ("logit_bias", "top_logprobs", "suffix", "echo", "functions")
+UNSUPPORTED = ("logit_bias", "suffix", "echo", "functions")
 # As in llama.cpp and vLLM, -1 stands for no limit, or for no seed of the request's own.
 OFF = -1
 Item = TypeVar("Item")
@@ -36,7 +37,6 @@ class Body(BaseModel):
     max_tokens: int | None = Field(None, ge=OFF)
     max_completion_tokens: int | None = Field(None, ge=OFF)
     best_of: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=OFF, le=2**31)
@@ -81,8 +81,12 @@ class Body(BaseModel):
     def prepare(self, prompter: Prompter, defaults: Sampling) -> list[Completion]:
         raise NotImplementedError
 
+    def likeliest_wanted(self) -> int | None:
+        """How many of the likeliest tokens to list beside each one. None asks for no logprobs at all."""
+        raise NotImplementedError
+
     def completions(self, prompter: Prompter, defaults: Sampling, prompt: Chat | str, **more: Any) -> list[Completion]:
-        return prompter.prepare(
+        completions = prompter.prepare(
             prompt,
             self.sampling(defaults, prompter.context),
             stops=[self.stop] if isinstance(self.stop, str) else self.stop or [],
@@ -90,10 +94,22 @@ class Body(BaseModel):
             truncate=self.truncation == "auto",
             **more,
         )
+        for completion in completions:
+            completion.request.top_logprobs = self.likeliest_wanted()
+        return completions
 
 
 class TextBody(Body):
     prompt: str | Annotated[Items[str], Field(min_length=1, max_length=MOST_CHOICES)]
+    logprobs: Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)] | StrictBool | None = None
+    """OpenAI's takes a number here, but some clients send true or false, as they would for a chat."""
+
+    def likeliest_wanted(self) -> int | None:
+        if (self.model_extra or {}).get("top_logprobs"):
+            raise MindlingError("top_logprobs is for chats. Here, give the number as logprobs.")
+        if isinstance(self.logprobs, bool):
+            return 0 if self.logprobs else None
+        return self.logprobs
 
     def prepare(self, prompter: Prompter, defaults: Sampling) -> list[Completion]:
         texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
@@ -130,6 +146,13 @@ class ChatBody(Body, Switch):
     chat_template_kwargs: Switch | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+
+    def likeliest_wanted(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise MindlingError("top_logprobs needs logprobs to be true.")
+        return (self.top_logprobs or 0) if self.logprobs else None
 
     def prepare(self, prompter: Prompter, defaults: Sampling) -> list[Completion]:
         # The same code reads training data, so a served chat is spelled just as a trained one.
