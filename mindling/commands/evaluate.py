@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from mindling.commands.running import LoadingOptions
 from mindling.console import printable, warn
@@ -36,7 +37,7 @@ class JudgingOptions(LoadingOptions, DataOptions):
         return self.max_seq_len or round(trained * (self.rope_scaling_factor or 1))
 
     def refuse_answers_without_questions(self, stages: list[str]) -> None:
-        if self.answers and all(stage == "pretrain" for stage in stages):
+        if self.answers and not {"sft", "dpo"} & set(stages):
             raise MindlingError("--answers needs --data_path with chats or pairs, which have the right replies.")
 
     @property
@@ -46,7 +47,7 @@ class JudgingOptions(LoadingOptions, DataOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Options(JudgingOptions):
-    """Measure a model on each file: on all of a text, on the assistant's part of a chat, or on a preference pair."""
+    """Measure a model on each file: on a text, a chat's replies, a preference pair, or a minimal pair of sentences."""
 
     model: str
     """A run folder, a checkpoint, a model folder or a Hub id."""
@@ -56,9 +57,19 @@ class Options(JudgingOptions):
     """Also write the JSON object to this file."""
 
 
+class Evaluation(NamedTuple):
+    figures: dict[str, Any]
+    """What --json prints."""
+    lines: list[str]
+
+
 def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling eval")
+    figures, lines = evaluate(options)
+    print(json.dumps(figures) if options.json else printable("\n".join(lines)))
 
+
+def evaluate(options: Options) -> Evaluation:
     from mindling.judge.answers import beside_lookup, in_words, taught_questions, worst_of
     from mindling.judge.scoring import Scorer, as_json, as_lines, usual_length
     from mindling.train.data.rows.formats import open_files
@@ -92,12 +103,9 @@ def main(args: Sequence[str]) -> None:
     if options.out:
         with atomic_write(options.out) as aside:
             write_json(aside, result)
-    if options.json:
-        print(json.dumps(result))
-        return
     lines = [line for file, own in scores for line in as_lines(file.name, [own])]
     if len(files) > 1:
         lines += as_lines("All files", together)
     lines += in_words(result["beside_lookup"]) if "beside_lookup" in result else []
-    print(printable("\n".join(lines)))
-    print("Brackets hold 95% intervals. To tell whether one model is better than another, use `mindling compare`.")
+    lines += ["Brackets hold 95% intervals. To tell whether one model is better than another, use `mindling compare`."]
+    return Evaluation(result, lines)

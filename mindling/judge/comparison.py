@@ -98,7 +98,7 @@ def table_of(file: str, scores: list[Scores], one_tokenizer: bool) -> Table:
         if statistic.needs_one_tokenizer and not one_tokenizer:
             continue
         shared = np.all([measured(each.terms[name]) for each in scores], axis=0)
-        shared &= is_whole | (one_tokenizer or name not in ("bits_per_byte", "preference_accuracy"))
+        shared &= is_whole | (one_tokenizer or name not in ("bits_per_byte", "preference_accuracy", "pair_accuracy"))
         terms = [each.terms[name][shared] for each in scores]
         if cells := [cell for own in terms if (cell := _cell(name, own, terms[0]))]:
             lines[name] = cells

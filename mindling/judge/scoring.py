@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import torch
 from mindling.console import Progress, say
 from mindling.errors import MindlingError
 from mindling.judge.answers import Answer, worst_of
-from mindling.judge.statistics import STATISTICS, Estimate, Terms, answer_terms, estimate, written
+from mindling.judge.statistics import STATISTICS, Estimate, Terms, answer_terms, estimate, measured, written
 from mindling.model.completion import Completion, Prompter, PromptTooLongError, complete
 from mindling.model.folder import LoadedModel
 from mindling.model.gpt import GPT
@@ -25,6 +25,7 @@ from mindling.train.data.batching.padding import group_by_length, input_length
 from mindling.train.data.rows.documents import pieces_of
 from mindling.train.data.rows.examples import Tokens
 from mindling.train.data.rows.formats import DataFile
+from mindling.train.data.rows.minimal_pairs import MINIMAL_PAIRS, MinimalPair
 from mindling.train.data.rows.preferences import Pair
 from mindling.train.data.rows.prompts import before_last_reply
 from mindling.train.data.rows.reader import PART_BYTES
@@ -41,6 +42,12 @@ class Scores:
     is_cut: list[bool] = field(default_factory=list)
     """Whether each row lost something to the length limit."""
     answers: list[Answer] = field(default_factory=list)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Of several files of one kind, as if they were one."""
+        terms = {name: np.concatenate([each.terms[name] for each in parts]) for name in parts[0].terms}
+        return cls(terms, [is_cut for each in parts for is_cut in each.is_cut])
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Scorer:
             for records, size in self._parts(file):
                 terms = self._likelihoods(file, records, scores)
                 progress.advance(size / 2)
-                if self.answering and file.stage != "pretrain":
+                if self.answering and file.stage in ("sft", "dpo"):
                     chats = [as_chat(record) for record in records]
                     terms |= self._answers(chats, self.answering, scores)
                 progress.advance(size / 2)
@@ -93,8 +100,9 @@ class Scorer:
             say(f"{file.name}: {counted(bad_rows, 'bad row')} left out.")
 
     def _likelihoods(self, file: DataFile, records: list[Any], scores: Scores) -> dict[str, Terms]:
-        """The loss of a pair is that of its chosen answer."""
-        tokenizer, sides = self.loaded.tokenizer, 2 if file.stage == "dpo" else 1
+        """The loss of a pair is that of its chosen answer, or of its good sentence."""
+        tokenizer = self.loaded.tokenizer
+        sides = 2 if file.stage in ("dpo", MINIMAL_PAIRS) else 1
         encoded = [file.reader.format.encode([record], tokenizer, self.max_seq_len) for record in records]
         scores.is_cut += [bool(each.truncated or each.dropped) for each in encoded]
         owners = [row for row, each in enumerate(encoded) for _ in each.examples]
@@ -114,7 +122,9 @@ class Scorer:
             "perplexity": by_token,
             "bits_per_byte": np.column_stack([losses[:, 0], sizes[:, 0]]),
         }
-        if sides == 2:
+        if file.stage == MINIMAL_PAIRS:
+            terms["pair_accuracy"] = _good_is_likelier(records, losses)
+        elif file.stage == "dpo":
             # For each token, or the shorter answer would nearly always win.
             terms["preference_accuracy"] = _first_is_lower(losses / counts)
             if self.reference is not None:
@@ -209,6 +219,13 @@ def usual_length(stages: list[dict[str, Any]]) -> int:
 def _as_read(body: str, tokenizer: Tokenizer) -> Reply:
     """The right reply loses its thoughts, and has its calls spelled, just as a generated one does."""
     return ReplyReader(tokenizer, "").read_text(body, final=True)
+
+
+def _good_is_likelier(pairs: list[MinimalPair], summed_losses: Terms) -> Terms:
+    terms = _first_is_lower(summed_losses)
+    # A few of BLiMP's pairs have the same sentence twice, and its standard score counts those as right.
+    terms[np.array([pair.good == pair.bad for pair in pairs]) & measured(terms), 0] = 1
+    return terms
 
 
 def _first_is_lower(values: Terms) -> Terms:

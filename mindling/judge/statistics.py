@@ -5,7 +5,7 @@ A metric is a function of sums over rows, so each row is kept as its terms of th
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,6 +88,20 @@ def difference(statistic: Statistic, first: Terms, second: Terms) -> Estimate | 
     )
 
 
+def difference_of_means(first: Sequence[float], second: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
+    """`second` minus `first`, for repeats with different seeds. One of each gives no interval.
+
+    Two or three repeats say too little about a spread, so the two sides are taken to have the same one.
+    """
+    change = float(np.mean(second) - np.mean(first))
+    freedom = len(first) + len(second) - 2
+    if freedom == 0:
+        return change, None
+    variance = sum(len(values) * float(np.var(values)) for values in (first, second)) / freedom
+    margin = _student_t(freedom) * math.sqrt(variance * (1 / len(first) + 1 / len(second)))
+    return change, (change - margin, change + margin)
+
+
 def measured(terms: Terms) -> NDArray[np.bool_]:
     return ~np.isnan(terms[:, 0])
 
@@ -138,6 +152,7 @@ STATISTICS = {
     "perplexity": Statistic("perplexity", "{:,.2f}", True, needs_one_tokenizer=True, shown_as=_perplexity),
     "bits_per_byte": Statistic("bits per byte", "{:.4f}", True, lambda sums: ratio(sums) / math.log(2)),
     "preference_accuracy": _share("prefers the chosen answer"),
+    "pair_accuracy": _share("prefers the good sentence"),
     "reward_accuracy": _share("reward accuracy"),
     "exact_match": _share("exact match"),
     "chrf": Statistic("chrF", "{:.1f}", False, _chrf, highest=100),

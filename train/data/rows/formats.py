@@ -13,6 +13,7 @@ from mindling.train.data.rows.checking import check_sources, first_rows, reader_
 from mindling.train.data.rows.documents import Documents
 from mindling.train.data.rows.examples import BadRowError, RowFormat
 from mindling.train.data.rows.fields import Fields
+from mindling.train.data.rows.minimal_pairs import MINIMAL_PAIRS, MinimalPairs
 from mindling.train.data.rows.preferences import Preferences
 from mindling.train.data.rows.reader import Reader
 from mindling.train.options.data import DataOptions
@@ -20,8 +21,11 @@ from mindling.train.options.data import DataOptions
 SAMPLE_BYTES = 200_000
 
 
-def read_as(stage: str | None, inputs: Inputs, options: DataOptions) -> tuple[str, Reader]:
+def read_as(stage: str | None, inputs: Inputs, options: DataOptions, to_measure: bool = False) -> tuple[str, Reader]:
+    """No stage trains on minimal pairs, so those are known only in files that a model is to be measured on."""
     formats: dict[str, RowFormat[Any]] = {"pretrain": Documents(options.text_key), "dpo": Preferences(), "sft": Chats()}
+    if to_measure:
+        formats[MINIMAL_PAIRS] = MinimalPairs()
     blocks = Blocks(inputs.sources)
     stage = stage or _likeliest({name: Reader(blocks, each, options, inputs) for name, each in formats.items()})
     return stage, reader_of(inputs, formats[stage], options)
@@ -34,11 +38,11 @@ class DataFile(NamedTuple):
 
 
 def open_files(options: DataOptions, splits: bool = False) -> list[DataFile]:
-    """Each file is read as the stage that it suits. With `splits`, only the training split is."""
+    """Each file is read as the stage that it suits. With `splits`, the files are for training: only that split is."""
     inputs, files = open_inputs(options.data_path, options, splits=splits), []
     refuse_absent_keys(Reader(Blocks(inputs.sources), Documents(), options, inputs))
     for source in inputs.sources:
-        stage, reader = read_as(None, replace(inputs, sources=[source]), options)
+        stage, reader = read_as(None, replace(inputs, sources=[source]), options, to_measure=not splits)
         if len(inputs.sources) > 1 and not (source.was_named or options.strict) and (why := verdict(reader, 0)):
             inputs.skipped[source.name] = why
             continue
