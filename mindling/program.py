@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import tyro
 
+from mindling.checkout import refuse_other_code
 from mindling.console import is_first_process, say
 from mindling.errors import MindlingError, StoppedError
 
@@ -21,6 +22,7 @@ EXIT_CODE_FILE = "MINDLING_EXIT_CODE_FILE"
 
 def parse_flags(kind: type[Options], args: Sequence[str] | None, name: str) -> Options:
     """Fill the dataclass `kind` from flags, in `--snake_case` or `--kebab-case`."""
+    refuse_other_code()
     return tyro.cli(
         kind,
         args=args,

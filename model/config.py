@@ -115,8 +115,11 @@ class ModelConfig:
         values: dict[str, Any] = defaults | {name: value for name, value in given.items() if value is not None}
         if missing := [name for name in SHAPE_FLAGS if values.get(name) is None]:
             raise MindlingError(f"The model's config.json lacks {', '.join(missing)}. Copy or download it again.")
-        numbers = {field.name: values[field.name] for field in fields(cls) if field.name != "rope_scaling"}
-        if wrong := [name for name, value in numbers.items() if not isinstance(value, int | float)]:
+        # A field that an edit has added to this class may be of any type, and keeps its default in older models.
+        found = [field for field in fields(cls) if field.name in values and field.name != "rope_scaling"]
+        numbers = {field.name: values[field.name] for field in found}
+        numeric = [field.name for field in found if field.type in (int, float, bool)]
+        if wrong := [name for name in numeric if not isinstance(numbers[name], int | float)]:
             raise MindlingError(f"The model's config.json has the wrong type of value for {', '.join(wrong)}. Fix it.")
         config = cls(**numbers, rope_scaling=RopeScaling.from_transformers(rotary, numbers["max_position_embeddings"]))
         if (scaling := config.rope_scaling) and scaling.rope_type == "yarn":

@@ -67,6 +67,7 @@ def main(args: Sequence[str]) -> None:
     )
     from mindling.files import written_into
     from mindling.model.folder import model_from_weights, save_model
+    from mindling.model.function import refuse_edited
     from mindling.tokenizer.bpe import Tokenizer
 
     device = options.claim_device()
@@ -81,6 +82,7 @@ def main(args: Sequence[str]) -> None:
         )
     if not options.trust_tokenizer:
         refuse_mixed_generations(config, tokenizer)
+    refuse_edited(config, "import weights")
     model = model_from_weights(config, weights)
     check_weights_fit(model, torch.float32)
     say(f"All {len(weights)} tensors are accounted for: {sum(w.numel() for w in model.parameters()):,} parameters.")
