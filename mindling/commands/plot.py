@@ -10,7 +10,7 @@ from mindling.errors import MindlingError
 from mindling.figures import recorded_figures
 from mindling.model.record import RECORD_FILE, read_stages
 from mindling.program import parse_flags
-from mindling.train.report.curves import draw_curves, read_metrics
+from mindling.train.report.curves import Axis, draw_curves, read_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,12 +19,17 @@ class Options:
 
     runs: tyro.conf.Positional[tuple[Path, ...]]
     """Run folders."""
+    by: Axis = "step"
+    """The horizontal axis. Runs with other batch sizes compare by tokens, and those of other speeds by seconds."""
     out: Path | None = None
     """The picture. By default curves.png: in the run's folder, or for several runs in the current one."""
 
 
 def main(args: Sequence[str]) -> None:
-    options = parse_flags(Options, args, "mindling plot")
+    print(plot(parse_flags(Options, args, "mindling plot")))
+
+
+def plot(options: Options) -> Path:
     if not options.runs:
         raise MindlingError("Name at least one run folder: mindling plot RUN [RUN ...].")
     for run in options.runs:
@@ -38,5 +43,5 @@ def main(args: Sequence[str]) -> None:
     rows = {name: read_metrics(run / "metrics.jsonl") for name, run in zip(names, options.runs, strict=True)}
     records = [max(run.glob(f"**/{RECORD_FILE}"), default=run / RECORD_FILE) for run in options.runs]
     stages = [stage for record in records for stage in read_stages(record.parent)[-1:]]
-    draw_curves(rows, target, [figure for stage in stages for figure in recorded_figures(stage)])
-    print(target)
+    draw_curves(rows, target, [figure for stage in stages for figure in recorded_figures(stage)], options.by)
+    return target

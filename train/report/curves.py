@@ -6,12 +6,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from mindling.figures import HELD_OUT, SAMPLED_SHARE, Figure, figure_named
 from mindling.files import atomic_write
 
 Row = dict[str, Any]
+Axis = Literal["step", "tokens", "seconds"]
 
 # What the trainer itself logs, whatever the objective.
 PANELS = {
@@ -93,11 +96,14 @@ def _titles(rows: Sequence[Row], declared: Sequence[Figure]) -> dict[str, str]:
     return {key: titles[key] for key in (main, HELD_OUT + main)} | PANELS | titles | lists
 
 
-def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path, declared: Sequence[Figure] = ()) -> None:
+def draw_curves(
+    runs: Mapping[str, Sequence[Row]], target: Path, declared: Sequence[Figure] = (), by: Axis = "step"
+) -> None:
     # The figure class needs no window system, unlike pyplot.
     from matplotlib.figure import Figure as Picture
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import EngFormatter, MaxNLocator
 
+    runs = {name: _placed_by(by, rows) for name, rows in runs.items()}
     panels = panels_of([row for rows in runs.values() for row in rows], declared)
     by_run = {name: panels_of(rows, declared) for name, rows in runs.items()}
     last_step = max((row["step"] for rows in runs.values() for row in rows), default=0)
@@ -105,8 +111,10 @@ def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path, declared: Seque
     figure = Picture(figsize=(4 * COLUMNS, 3.2 * height), layout="constrained")
     for index, (key, panel) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(height, COLUMNS, index)
-        axes.set(title=panel.title, xlabel="step", xlim=(0, max(last_step, 1) * 1.02))
+        axes.set(title=panel.title, xlabel=by, xlim=(0, max(last_step, 1) * 1.02))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        if by == "tokens":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # 2M, and not 2000000.
         for number, (name, own) in enumerate(by_run.items()):
             _draw_run(axes, own[key].lines if key in own else [], name.encode(errors="replace").decode(), number)
             for step in (row["step"] for row in runs[name] if row.get("event") == "rollback"):
@@ -121,6 +129,17 @@ def draw_curves(runs: Mapping[str, Sequence[Row]], target: Path, declared: Seque
     with atomic_write(target) as aside, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The default font has no Chinese for a run's name.
         figure.savefig(aside, format=target.suffix.removeprefix(".") or "png", dpi=100)
+
+
+def _placed_by(axis: Axis, rows: Sequence[Row]) -> Sequence[Row]:
+    """The rows with their tokens or seconds in place of their step. Only those of training have both in the file."""
+    if axis == "step":
+        return rows
+    key = "tokens" if axis == "tokens" else "train_seconds"
+    known = {0: 0} | {row["step"]: row[key] for row in rows if isinstance(row.get(key), int | float)}
+    steps = sorted(known)
+    places = np.interp([row["step"] for row in rows], steps, [known[step] for step in steps])
+    return [row | {"step": place} for row, place in zip(rows, places.tolist(), strict=True)]
 
 
 def _draw_run(axes: Any, lines: list[Line], name: str, number: int) -> None:
