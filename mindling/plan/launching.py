@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from mindling.errors import MindlingError
 from mindling.locate import is_run_folder
 from mindling.plan.steps import Step
 from mindling.program import EXIT_CODE_FILE
+from mindling.train.guard.signals import STOP_FILE
 from mindling.train.options.settings import saved_settings
 from mindling.train.run.folder import lock_of
 
@@ -29,6 +31,8 @@ from mindling.train.run.folder import lock_of
 PYTHON = [sys.executable, "-P", "-m"]
 SCRIPTS = Path(train.__file__).resolve().parent
 HEARTBEAT_SECONDS = 5
+IS_WINDOWS = sys.platform == "win32"
+CREATE_NEW_PROCESS_GROUP = 0x200  # `subprocess` has this name only on Windows.
 
 
 def launcher_words(step: Step) -> list[str]:
@@ -69,7 +73,14 @@ def run_step(step: Step, more: dict[str, Any], heartbeat: Callable[[], None]) ->
             words += ["--resume"] * is_run_folder(step.result)
         else:
             words = [*PYTHON, "mindling", step.command, *_as_flags(step.values | more)]
-        code = _wait_for(subprocess.Popen(words, env=os.environ | {EXIT_CODE_FILE: str(code_file)}), step, heartbeat)
+        environment, flags, stop_file = {EXIT_CODE_FILE: str(code_file)}, 0, None
+        if IS_WINDOWS and step.trains:
+            # There `terminate` kills at once, and the launcher answers Ctrl-C with just that. So the launcher goes
+            # into a group that does not get Ctrl-C, and the stage is asked to stop by a file.
+            flags, stop_file = CREATE_NEW_PROCESS_GROUP, Path(scratch, "stop")
+            environment[STOP_FILE] = str(stop_file)
+        process = subprocess.Popen(words, env=os.environ | environment, creationflags=flags)
+        code = _wait_for(process, step, heartbeat, stop_file)
         return int(code_file.read_text() or code) if 0 < code < 128 and code_file.exists() else code
 
 
@@ -84,22 +95,29 @@ def wait_for_stage(step: Step) -> None:
         lock.release()
 
 
-def _wait_for(process: subprocess.Popen[bytes], step: Step, heartbeat: Callable[[], None]) -> int:
+def _wait_for(
+    process: subprocess.Popen[bytes], step: Step, heartbeat: Callable[[], None], stop_file: Path | None
+) -> int:
     stopped_by = 0
 
     def note(number: int, _: object) -> None:
         nonlocal stopped_by
+        is_repeated = bool(stopped_by)
         stopped_by = number
-        # Ctrl-C has reached every process of the terminal already. To a stage, one more SIGTERM is the same request.
-        with suppress(psutil.Error):
-            for each in psutil.Process(process.pid).children() or [psutil.Process(process.pid)]:
-                each.terminate()
+        if stop_file and not is_repeated:
+            stop_file.touch()
+            with suppress(OSError):  # A buffered write is unsafe in a handler.
+                os.write(2, b"\nStopping as soon as the stage has saved (Ctrl-C again: at once).\n")
+        elif is_repeated or not IS_WINDOWS:
+            _terminate(process)
 
     previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         while process.poll() is None:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(HEARTBEAT_SECONDS)
+            # Not `process.wait`, during which Windows does not let Python answer Ctrl-C.
+            next_beat = time.monotonic() + HEARTBEAT_SECONDS
+            while process.poll() is None and time.monotonic() < next_beat:
+                time.sleep(0.05)
             heartbeat()
     finally:
         for number, handler in previous.items():
@@ -107,6 +125,16 @@ def _wait_for(process: subprocess.Popen[bytes], step: Step, heartbeat: Callable[
     if stopped_by:
         wait_for_stage(step)  # The launcher may go before its stage has saved.
     return 128 + stopped_by if stopped_by else process.returncode
+
+
+def _terminate(process: subprocess.Popen[bytes]) -> None:
+    """Ctrl-C has reached every process of the terminal already. To a stage, one more SIGTERM is the same request."""
+    with suppress(psutil.Error):
+        started = psutil.Process(process.pid)
+        # On Windows, the Python of a virtual environment only starts the real one.
+        for each in started.children(recursive=IS_WINDOWS) or [started]:
+            with suppress(psutil.NoSuchProcess):
+                each.terminate()
 
 
 def _as_flags(values: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
@@ -14,6 +15,9 @@ from accelerate.utils import gather_object
 from mindling.console import is_first_process, shell_command
 from mindling.errors import StoppedError
 from mindling.train.options import TrainOptions
+
+# Windows has no signal that asks one process to stop. There a plan names a file here, and creates it instead.
+STOP_FILE = "MINDLING_STOP_FILE"
 
 
 class StopRequest:
@@ -33,6 +37,8 @@ class StopRequest:
 
     def exit_if_requested(self, save: Callable[[], int]) -> None:
         """A signal to any process stops them all. `save` returns the step of the newest checkpoint."""
+        if STOP_FILE in os.environ and Path(os.environ[STOP_FILE]).exists():
+            self.signal_number = signal.SIGINT.value
         if signal_number := max(gather_object([self.signal_number])):
             raise StoppedError(f"Stopped. The newest checkpoint is at step {save()}.", signal_number)
 
