@@ -1,7 +1,7 @@
 """The one generator: many texts at once, which join and leave the batch as they begin and end.
 
-A prompt is read in one pass (the *prefill*), and its keys and values go into a free row of the cache. After that, each
-*step* adds one token to every row. Reading the weights is most of a step's cost, and the rows share it.
+First a prompt is read (the *prefill*), and its keys and values go into a free row of the cache. After that, each *step*
+adds one token to every row. Reading the weights is most of a step's cost, and the rows share it.
 """
 
 import random
@@ -16,7 +16,7 @@ from torch import Tensor
 from mindling.console import say
 from mindling.devices import caches_every_shape
 from mindling.errors import MindlingError
-from mindling.model.cache import RaggedCache
+from mindling.model.cache import LayerCache, RaggedCache
 from mindling.model.gpt import GPT
 from mindling.model.recording import Recorder, recordable_stream
 from mindling.model.sampling import Sampling
@@ -24,6 +24,8 @@ from mindling.model.threaded import for_generating
 
 CACHE_BYTES = 2 << 30
 PREFILL_POSITIONS, SHORTEST_GRAPH = 1024, 256
+# A CPU takes many seconds over a long prompt. It reads this many positions at a time, and can be stopped in between.
+CPU_PIECE = 128
 NOT_FINITE = -1
 """Chosen for a row whose logits are not finite."""
 
@@ -159,7 +161,9 @@ class Generator:
         # Padding with a prompt's own last token leaves `seen` right.
         ids = torch.tensor([[*each, *[each[-1]] * (width - len(each))] for each in prompts], device=self.device)
         caches, sources = self.model.new_cache(width), [prompts[tuple(each.prompt)] for each in self.active[rows]]
-        hidden = self.model.hidden_states(ids, caches)[list(prompts.values()), [len(each) - 1 for each in prompts]]
+        if (states := self._read(ids, caches, self.active[rows])) is None:
+            return [], self.chosen[:0]
+        hidden = states[list(prompts.values()), [len(each) - 1 for each in prompts]]
         logits = self.output_layer(hidden).float()[sources]
         for layer, cache in zip(self.cache, caches, strict=True):
             layer[0, rows, :, :width], layer[1, rows, :, :width] = cache.keys[sources], cache.values[sources]
@@ -171,6 +175,15 @@ class Generator:
             [settings_of(each.sampling, each.random.random()) for each in requests], device=self.device
         )
         return requests, choose(logits, settings, self.seen[rows], all_greedy=_all_greedy(requests))
+
+    def _read(self, ids: Tensor, caches: list[LayerCache], requests: list[Request]) -> Tensor | None:
+        """The hidden states (prompts, positions, hidden), or None once all the `requests` have been cancelled."""
+        states = []
+        for piece in ids.split(CPU_PIECE if ids.is_cpu else PREFILL_POSITIONS, dim=1):
+            if all(request.finish for request in requests):
+                return None
+            states.append(self.model.hidden_states(piece, caches))
+        return torch.cat(states, dim=1)
 
     def _decode(self) -> Tensor:
         active, count = self.active, len(self.active)

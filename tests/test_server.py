@@ -412,7 +412,9 @@ def test_beyond_loopback_a_key_is_made_and_printed(parrot):
         ({"Host": "localhost:9", "Origin": "http://localhost:3000"}, "foreign_origin"),
         ({"Origin": "null"}, "foreign_origin"),
         ({"Origin": "http://localhost:3000", "Sec-Fetch-Site": "same-site"}, "foreign_origin"),
-        ({"Sec-Fetch-Site": "cross-site"}, "foreign_origin"),
+        ({"Origin": "null", "Sec-Fetch-Site": "cross-site"}, "foreign_origin"),
+        # A desktop app that is built on Chromium, such as Cherry Studio.
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "cors"}, None),
         # The page, behind a proxy that puts the server's own address in Host.
         ({"Origin": "https://chat.test", "Sec-Fetch-Site": "same-origin"}, None),
     ],

@@ -64,7 +64,7 @@ class Access:
             cure = "Behind a proxy, start it with a key, or with --allow_origin and the proxy's address."
             raise RefusedError(403, f"This server does not answer to the name {host!r}. {cure}", "foreign_host")
         if method not in ("GET", "HEAD") and origin not in self.origins and _is_cross_site(headers):
-            cure = f"If you trust it, start the server with --allow_origin {origin or 'and its address'}."
+            cure = f"If you trust it, start the server with --allow_origin {origin}."
             raise RefusedError(403, f"This request comes from another site. {cure}", "foreign_origin")
         if self.key and needs_key and not secrets.compare_digest(_key_in(headers), self.key.encode(errors="replace")):
             raise RefusedError(401, "The API key is missing or wrong.", "invalid_api_key")
@@ -101,10 +101,15 @@ def _name_in(url: str) -> str:
 
 
 def _is_cross_site(headers: Headers) -> bool:
-    """A browser says so itself, except over plain HTTP to another machine. Other programs send neither header."""
+    """Whether a post comes from another site's page."""
+    # A browser puts an Origin on every post that a page makes, if only "null". A desktop app that is built on a
+    # browser, such as Cherry Studio, sends none, although it may call itself cross-site.
+    if "origin" not in headers:
+        return False
+    # A browser says where the page stands, except over plain HTTP to another machine.
     if site := headers.get("sec-fetch-site"):
         return site != "same-origin"
-    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host", "").lower()
+    return headers["origin"].partition("://")[2] != headers.get("host", "").lower()
 
 
 def _key_in(headers: Headers) -> bytes:
