@@ -2,14 +2,16 @@
 
 import json
 import re
+import shutil
 from contextlib import ExitStack
 
 import httpx
+import psutil
 import pytest
 from consumers import memorize, with_template
 from parrot import ANSWERS, HTML, reply, user
 from playwright.sync_api import expect
-from runs import weights
+from runs import wait_until, weights
 from serving import Relay, Server, browser, fits_its_width, save_endless, visit
 from support import mindling, tiny_model, write_jsonl
 
@@ -103,6 +105,25 @@ def posts_of(page):
     return sent
 
 
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def saved(page):
+    """The messages of each row in the file that Save writes."""
+    with page.expect_download() as download:
+        press(page, "Save")
+    return [json.loads(line)["messages"] for line in download.value.path().read_bytes().splitlines()]
+
+
+def answer_with(route, text, reason="stop"):
+    """The server's own stream, with other words in it."""
+    first = json.loads(route.fetch().text().partition("\n")[0].removeprefix("data: "))
+    choices = [{"delta": {"content": letter}} for letter in text] + [{"finish_reason": reason}]
+    events = [*(json.dumps(first | {"choices": [each]}) for each in choices), "[DONE]"]
+    route.fulfill(body="".join(f"data: {each}\n\n" for each in events), content_type="text/event-stream")
+
+
 def test_chatting_thinking_and_the_settings(page):
     say(page, "cat?")
     expect_chat(page, "cat?", CAT)
@@ -168,6 +189,7 @@ def test_a_reload_during_a_reply_keeps_what_was_written(page, relay):
     page.reload()
     expect_chat(page, "cat?", "the cat")
     expect(last(page, ".mark")).to_contain_text("Interrupted")
+    expect(last(page, ".error")).to_be_hidden()
 
 
 def test_a_browser_that_keeps_nothing_still_chats(page):
@@ -184,9 +206,9 @@ def test_a_chat_is_copied_and_saved_as_training_data(page, tmp_path, parrot):
     press(page, "Copy chat")
     expect(page.get_by_role("status")).to_contain_text("Copied")
     assert page.evaluate("navigator.clipboard.readText()") == "You 你: 小猫？\n\nparrot: 小猫喜欢河边"
-    with page.expect_download() as saved:
+    with page.expect_download() as download:
         press(page, "Save")
-    saved.value.save_as(file := tmp_path / saved.value.suggested_filename)
+    download.value.save_as(file := tmp_path / download.value.suggested_filename)
     assert json.loads(file.read_bytes()) == {"messages": [user("小猫？"), reply("小猫喜欢河边")]}
     assert "小猫喜欢河边" in mindling("inspect", "--data_path", file, "--tokenizer", parrot, "--show", 1).out
 
@@ -378,6 +400,202 @@ def test_an_empty_chat_describes_the_model_and_offers_its_runs_prompts(open_page
         expect(page.locator("#facts")).to_be_hidden()
 
 
+def test_a_base_model_is_offered_beginnings_and_no_model_a_row_of_its_data(open_page, tmp_path, command):
+    def offered(run):
+        with Server(run) as server:
+            page = open_page(server.url)
+            expect(box(page)).to_be_visible()
+            return page.get_by_role("group", name="Sample prompts").get_by_role("button").all_text_contents()
+
+    mindling(*command(tmp_path / "base", max_steps=1, sample_prompts=["Who is the cat?", "小猫是谁？", "The cat"]))
+    assert offered(tmp_path / "base") == ["The cat"]
+    mindling(*command(tmp_path / "chat", "sft", max_steps=1))
+    assert {"Hello!", "你好！", "Who are you?", "你是谁？"} >= set(offered(tmp_path / "chat")) != set()
+
+
+def serve_instead(relay, server):
+    relay.port = server.port
+    relay.drop()
+    relay.restore()
+
+
+def test_the_page_follows_the_weights_that_are_served_whatever_their_name(open_page, tmp_path, tokenizer, parrot):
+    first = shutil.copytree(parrot, tmp_path / "a" / "sft")
+    second = save_endless(tmp_path / "b" / "sft", tokenizer, context=64)
+    with Server(first, "--temperature", 0) as one, Server(second) as other, Relay(one.port) as relay:
+        page = open_page(relay.url)
+        page.clock.install()
+        page.reload()
+        setting(page, "System prompt").fill("dog")
+        setting(page, "Temperature").fill("0.05")
+        say(page, "cat?")
+        expect_chat(page, "cat?", "woof")
+
+        # With its clock standing still, the page learns of the change only from the reply.
+        with page.expect_request_finished(lambda request: request.url.endswith("/models")):
+            page.clock.pause_at(page.evaluate("Date.now() / 1000") + 600)
+        serve_instead(relay, other)
+        say(page, "and?")
+        expect(page.get_by_role("status")).to_contain_text("another model")
+        expect_chat(page)
+        expect(box(page)).to_have_value("and?")
+        expect(setting(page, "System prompt")).to_have_value("")
+        expect(setting(page, "Temperature")).to_have_value("0.8")
+
+        serve_instead(relay, one)
+        page.clock.resume()
+        expect_chat(page, "cat?", "woof")
+        expect(setting(page, "System prompt")).to_have_value("dog")
+        expect(box(page)).to_have_value("and?")
+
+
+def test_the_page_changes_over_to_a_base_model_under_its_own_name(page, relay, tmp_path, tokenizer):
+    say(page, "cat?")
+    expect_chat(page, "cat?", CAT)
+    with Server(save_endless(tmp_path / "base", tokenizer, "pretrain", context=32)) as other:
+        serve_instead(relay, other)
+        expect(page.get_by_role("heading")).to_have_text("base")
+        expect(page.get_by_role("status")).to_contain_text("another model, base")
+        expect(page.get_by_text("This is a base model")).to_be_visible()
+        expect(page.get_by_role("group", name="Sample prompts")).to_contain_text("One day")
+
+
+def test_a_chat_that_an_earlier_version_kept_is_still_there(page):
+    expect(box(page)).to_be_visible()
+    woof = {"content": "woof", "reasoning": "", "calls": [], "end": "stop", "dropped": False}
+    earlier = {"exchanges": [{"said": "cat?", "reply": woof}], "changed": {"system": "dog"}, "draft": "and"}
+    page.evaluate("text => localStorage.setItem('mindling / chat parrot', text)", json.dumps(earlier))
+    for _ in range(2):
+        page.reload()
+        expect_chat(page, "cat?", "woof")
+        expect(box(page)).to_have_value("and")
+    assert saved(page) == [[system("dog"), user("cat?"), reply("woof")]]
+
+
+def test_a_second_tab_sends_while_the_first_writes_and_nothing_is_lost(page, relay):
+    other = page.context.new_page()
+    other.goto(page.url)
+    relay.hold_after(" cat")
+    say(page, "cat?")
+    expect(last(other, ".mark")).to_contain_text("Writing in another tab")
+    expect(last(other, ".words")).to_have_text("the cat")
+    expect(button(other, "Retry")).to_be_disabled()
+    say(other, "小猫？")
+    expect_chat(other, "cat?", "the cat", "小猫？", ANSWERS["小猫？"])
+    box(other).fill("second draft")
+    box(page).fill("first draft")
+    relay.restore()
+    for _ in range(2):
+        for tab, draft in ((page, "first draft"), (other, "second draft")):
+            expect_chat(tab, "cat?", CAT, "小猫？", ANSWERS["小猫？"])
+            expect(box(tab)).to_have_value(draft)
+            tab.reload()
+    # The second reply was written without the first.
+    assert saved(page) == [[user(question), reply(ANSWERS[question])] for question in ("cat?", "小猫？")]
+
+
+@pytest.mark.parametrize("how", ["Stop", "Stop in a thought", "reload"])
+def test_a_retry_that_ends_before_its_first_word_costs_nothing(page, relay, how):
+    say(page, "cat?")
+    expect_chat(page, "cat?", CAT)
+    page.get_by_label("Think first").set_checked("thought" in how)
+    relay.hold_after("reasoning_content" if "thought" in how else FIRST_EVENT)
+    with page.expect_response("**/completions"):
+        press(page, "Retry")
+    expect(last(page, ".words")).to_be_hidden()
+    if "thought" in how:
+        expect(page.get_by_text("Thoughts")).to_be_visible()
+    if how == "reload":
+        page.reload()
+    else:
+        press(page, "Stop")
+    expect_chat(page, "cat?", CAT)
+    expect(last(page, ".mark")).to_be_hidden()
+
+
+def test_stop_while_a_long_prompt_is_read_frees_the_server(open_page, tmp_path, tokenizer):
+    with Server(save_endless(tmp_path, tokenizer), "--max_context", 600_000, "--max_batch", 1) as server:
+        page, cpu_times = open_page(server.url), psutil.Process(server.process.process.pid).cpu_times
+        expect(box(page)).to_be_visible()
+        # Reading all of this would take far longer than the test waits.
+        page.locator("#system").evaluate("box => { box.value = '@'.repeat(500_000) }")
+        page.locator("#system").dispatch_event("input")
+        with page.expect_response("**/completions") as accepted:
+            say(page, "cat?")
+        assert accepted.value.ok
+        before = cpu_times().user
+        wait_until(lambda: cpu_times().user > before + 0.2)
+        press(page, "Stop")
+        assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 1}, timeout=100).is_success
+
+
+def test_a_saved_file_teaches_only_whole_replies_each_after_what_it_was_written_from(page, tmp_path, parrot):
+    setting(page, "Longest reply").fill("2")
+    say(page, "cat?")
+    expect_chat(page, "cat?", "the cat")
+    press(page, "Save")
+    expect(page.get_by_role("status")).to_contain_text("no whole reply")
+    press(page, "Copy chat")
+    expect(page.get_by_role("status")).to_contain_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()").endswith("the cat […]")
+
+    setting(page, "Longest reply").fill("30")
+    setting(page, "System prompt").fill("dog")
+    press(page, "Continue")  # The reply goes on as it began, with no system prompt.
+    expect_chat(page, "cat?", CAT)
+    assert saved(page) == [first := [user("cat?"), reply(CAT)]]
+
+    # The parrot has not learned the rest of this chat, so its replies are given.
+    sent, given = posts_of(page), iter([("a do", "length"), ("the end", "stop")])
+    page.route("**/completions", lambda route: answer_with(route, *next(given)))
+    say(page, "dog?")
+    expect(last(page, ".mark")).to_contain_text("length limit")
+    assert saved(page) == [first]
+    expect(page.get_by_role("status")).to_contain_text("only the replies that are whole")
+    say(page, "and?")
+    expect_chat(page, "cat?", CAT, "dog?", "a do", "and?", "the end")
+    shown = [each | {"weight": 0} if each["role"] == "assistant" else each for each in sent[-1]["messages"]]
+    assert len(shown) == 6 and shown[0] == system("dog")
+    chats = saved(page)
+    assert chats == [first, [*shown, reply("the end")]]
+    file = write_jsonl(tmp_path / "chat.jsonl", [{"messages": each} for each in chats])
+    assert "Warning" not in mindling("inspect", "--data_path", file, "--tokenizer", parrot).err
+
+
+def test_continue_is_offered_only_while_the_context_has_room(open_page, tmp_path, tokenizer):
+    with Server(save_endless(tmp_path, tokenizer, context=48), "--temperature", 0) as server:
+        page = open_page(server.url)
+        say(page, "cat")
+        expect(last(page, ".mark")).to_contain_text("context is full")
+        expect(button(page, "Continue")).to_be_hidden()
+        setting(page, "Longest reply").fill("9")
+        say(page, "dog")
+        expect(button(page, "Continue")).to_be_visible()
+
+
+MARKDOWN = {
+    "**bold**, *slanted*, _too_, ***both*** and `a*b*`": "<p><strong>bold</strong>, <em>slanted</em>, <em>too</em>, "
+    "<strong><em>both</em></strong> and <code>a*b*</code></p>",
+    "**注意：**小猫**很*小*的**猫": "<p><strong>注意：</strong>小猫<strong>很<em>小</em>的</strong>猫</p>",
+    "2*3*4, 2 * 3 * 4, 2**3**4, a_b_c, **open": "<p>2*3*4, 2 * 3 * 4, 2**3**4, a_b_c, **open</p>",
+    "## Cats\n- a\n  * **b**\n\n- c\nend": "<p><strong>Cats</strong></p><ul><li><p>a</p>"
+    "<ul><li><p><strong>b</strong></p></li></ul></li><li><p>c</p></li></ul><p>end</p>",
+    "3. a\n3) b\n   more\n-5 and 1.5": '<ol><li value="3"><p>a</p></li><li value="3"><p>b</p><p>more</p></li></ol>'
+    "<p>-5 and 1.5</p>",
+    "- **<img src=x>** [a](b)": "<ul><li><p><strong>&lt;img src=x&gt;</strong> [a](b)</p></li></ul>",
+}
+
+
+def test_bold_italics_and_lists_are_drawn_and_html_is_not(page):
+    given = iter(MARKDOWN)
+    page.route("**/completions", lambda route: answer_with(route, next(given)))
+    setting(page, "Longest reply").fill("1")
+    for html in MARKDOWN.values():
+        say(page, "cat?")
+        expect(last(page, ".prose")).to_have_js_property("innerHTML", html)
+        expect(button(page, "Retry")).to_be_enabled()
+
+
 @pytest.fixture(scope="module")
 def coder(tmp_path_factory, tokenizer):
     model, folder = tiny_model(tokenizer.vocab_size, hidden_size=64), tmp_path_factory.mktemp("coder")
@@ -398,6 +616,28 @@ def test_fenced_code_has_a_fixed_font_and_is_copied_even_over_plain_http(open_pa
     expect(page.get_by_role("status")).to_contain_text("Copied")
     box(page).press("ControlOrMeta+v")
     expect(box(page)).to_have_value("if a:\n  <b>")
+
+
+def test_a_link_with_an_old_key_leaves_the_working_one(open_page, coder):
+    page = open_page(f"{coder.url}/#key=k")
+    expect(box(page)).to_be_visible()
+    other = page.context.new_page()
+    other.goto(f"{coder.url}/#key=old")
+    say(other, "code?")
+    expect(last(other, ".prose")).to_have_text(["So:", "end"])
+    page.reload()
+    expect(box(page)).to_be_visible()
+
+
+def test_a_page_that_hides_its_address_is_still_refused(chromium, server, coder):
+    """The server lets in a post that has no Origin, so it relies on the browser to send one."""
+    post = """(url) => fetch(url + "/v1/completions", {method: "POST", mode: "no-cors", referrerPolicy: "no-referrer"})
+        .catch(() => {})"""
+    with chromium.new_page() as app:
+        app.goto(f"{coder.url}/v1/models")
+        with app.expect_response("**/completions") as answer:
+            app.evaluate(post, server.url)
+        assert answer.value.status == 403
 
 
 def test_only_a_web_app_that_is_named_can_call_the_api(chromium, parrot, server):
@@ -451,7 +691,8 @@ def assert_accessible(page):
     tree = page.context.new_cdp_session(page).send("Accessibility.getFullAXTree")["nodes"]
     roles = {"button", "textbox", "slider", "spinbutton", "checkbox", "DisclosureTriangle"}
     names = [node["name"]["value"] for node in tree if node.get("role", {}).get("value") in roles]
-    assert len(names) == len(sizes) and all(re.search("[a-z].*[\u4e00-\u9fff]", name) for name in names), names
+    labels = set(names) - set(page.locator("#prompts button").all_text_contents())
+    assert len(names) == len(sizes) and all(re.search("[a-z].*[\u4e00-\u9fff]", each) for each in labels), names
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

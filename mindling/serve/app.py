@@ -5,9 +5,8 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from importlib.resources import files
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from starlette.applications import Starlette
@@ -19,12 +18,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from mindling.errors import MindlingError
-from mindling.locate import is_run_folder
 from mindling.model.completion import Completion, PromptTooLongError
 from mindling.model.folder import LoadedModel
 from mindling.model.generator import Logprobs
 from mindling.model.replies import Reply
 from mindling.model.sampling import Sampling
+from mindling.serve.description import describe
 from mindling.serve.engine import BusyError, Engine, GenerationError, Job
 from mindling.serve.gate import Access, Gate, RefusedError, error_body
 from mindling.serve.logprobs import LogprobsWriter
@@ -44,11 +43,10 @@ Json = dict[str, Any]
 MOST_BODY_BYTES = 1 << 20
 # The second keeps nginx from holding a reply back until it is whole.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-MOST_PROMPTS = 6
 
 
 def build_app(name: str, loaded: LoadedModel, engine: Engine, defaults: Sampling, access: Access) -> ASGIApp:
-    description = _describe(name, loaded, engine, defaults)
+    description = describe(name, loaded, engine, defaults)
     app = Starlette(
         routes=[*_api_routes(engine, description, defaults), *_page_routes(access)],
         exception_handlers=dict.fromkeys([MindlingError, BadRowError, HTTPException, ClientDisconnect], _refusal),
@@ -113,7 +111,7 @@ def _api_routes(engine: Engine, description: Json, defaults: Sampling) -> list[R
         job = engine.submit(completions)
         watchers.add(watcher := asyncio.create_task(_cancel_on_leaving(request, job)))
         watcher.add_done_callback(watchers.discard)
-        writer = Writer(job, name, is_chat=kind is ChatBody)
+        writer = Writer(job, description, is_chat=kind is ChatBody)
         if streams:
             return StreamingResponse(writer.chunks(with_usage), headers=STREAM_HEADERS, media_type="text/event-stream")
         async for _ in job.events():
@@ -150,13 +148,14 @@ async def _cancel_on_leaving(request: Request, job: Job) -> None:
 class Writer:
     """A job's replies in OpenAI's form."""
 
-    def __init__(self, job: Job, model: str, is_chat: bool) -> None:
+    def __init__(self, job: Job, description: Json, is_chat: bool) -> None:
         self.job, self.is_chat = job, is_chat
         self.logprobs_writers = [LogprobsWriter(each.reader.tokenizer, is_chat) for each in job.completions]
         self.head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": model,
+            "model": description["id"],
+            "system_fingerprint": description["mindling"]["fingerprint"],
         }
         if dropped := max(each.dropped for each in job.completions):
             self.head["dropped_messages" if is_chat else "dropped_characters"] = dropped
@@ -220,43 +219,3 @@ def _usage(completions: Sequence[Completion]) -> Json:
 
 def _event(value: Json) -> str:
     return f"data: {json.dumps(value)}\n\n"
-
-
-def _describe(name: str, loaded: LoadedModel, engine: Engine, defaults: Sampling) -> Json:
-    """The model's entry in /v1/models. Beside OpenAI's keys, it holds all that the page knows of the model."""
-    switch, context = engine.prompter.format.switch if engine.can_chat else None, engine.prompter.context
-    details = {
-        "chat": engine.can_chat,
-        "parameters": sum(weight.numel() for weight in loaded.model.parameters()),
-        "context": context,
-        "stages": [stage["stage"] for stage in loaded.stages if "stage" in stage],
-        "sample_prompts": _sample_prompts(loaded.folder),
-        "defaults": {
-            "temperature": defaults.temperature,
-            "top_p": defaults.top_p,
-            "repetition_penalty": defaults.repetition_penalty,
-            "max_tokens": min(defaults.max_new_tokens, context),
-            "enable_thinking": switch.unset == switch.on if switch else None,
-        },
-    }
-    standard = {"id": _public_name(name), "object": "model", "created": int(time.time()), "owned_by": "mindling"}
-    return standard | {"mindling": details}
-
-
-def _public_name(model: str) -> str:
-    """Clients see this, so it is no path of this machine."""
-    path = Path(model).expanduser().resolve()
-    return model if not path.exists() else path.parent.name if path.name == "model" else path.name
-
-
-def _sample_prompts(folder: Path) -> list[str]:
-    """Those that the run answered at its last evaluation. The deepest model in a run is checkpoints/STEP/adapter."""
-    logs = [run / "samples.jsonl" for run in folder.resolve().parents[:3] if is_run_folder(run)]
-    by_step: dict[int, list[str]] = {}
-    # A run that was killed may have left half a line, and a model is worth serving without its prompts.
-    with suppress(OSError, ValueError):
-        for line in logs[0].read_bytes().splitlines() if logs else []:
-            match json.loads(line):
-                case {"step": int(step), "prompt": str(prompt)} if prompt.strip():
-                    by_step.setdefault(step, []).append(prompt)
-    return list(dict.fromkeys(by_step[max(by_step)]))[:MOST_PROMPTS] if by_step else []

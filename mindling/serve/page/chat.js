@@ -1,35 +1,59 @@
-// What the buttons do. Each changes `state`, and then the page is drawn from that and the browser keeps it.
+// What the buttons do. Each changes `chat`, which the browser keeps, and then the page is drawn from that.
 
-import { chunks, explain } from "./api.js";
 import { drawExchange } from "./bubbles.js";
-import { addChunk, asJsonl, asText, newReply, requestFor, textOf } from "./conversation.js";
+import { isAnswered, isBeingWritten, isFinished, newExchange, newReply } from "./conversation.js";
 import { byId, copy, download, element, fromTemplate, notify, setBoth } from "./dom.js";
+import { KeptChat } from "./kept.js";
+import { asText, rowsOf } from "./saving.js";
 import { buildSettings, defaultsOf, showSettings } from "./settings.js";
-import { keep, recall, whenAnotherTabKeeps } from "./storage.js";
+import { whenAnotherTabKeeps } from "./storage.js";
+import { Writing } from "./writing.js";
 
 // A small model writes tokens faster than a phone can draw them, and a page that falls behind does not feel Stop.
 const REDRAW_MILLISECONDS = 100;
+const KEEP_MILLISECONDS = 1000;
 const [draft, log, scroller] = ["draft", "log", "scroller"].map(byId);
 
-let model, state, askForKey;
-let writing = null; // The AbortController of the reply that is under way. There is never more than one.
+let model, chat, checkServer;
+let writing = null; // The reply that this tab has under way. There is never more than one.
 let cleared = [];
 
-const storedName = () => `${model.chat ? "chat" : "text"} ${model.name}`;
-// Only what the user has changed is kept, so the rest follows the server's flags.
-const settings = () => ({ ...defaultsOf(model), ...state.changed });
+const settings = () => ({ ...defaultsOf(model), ...chat.changed });
 
-export function openChat(served, onWrongKey) {
-  const isAsBefore = model?.name === served.name && model.chat === served.chat;
-  [model, askForKey] = [served, onWrongKey];
+/** Show the chat of the model that is served now. `onFailure` is told when a request fails, and looks for the cause. */
+export function openChat(served, onFailure) {
+  checkServer = onFailure;
+  if (JSON.stringify(served) === JSON.stringify(model)) return draw();
+  const before = model;
+  model = served;
   introduce();
-  buildSettings(model, (name, value) => {
-    state.changed[name] = value;
-    store();
-  });
-  if (!isAsBefore) whenAnotherTabKeeps(storedName(), () => writing || show(recall(storedName())));
-  show(isAsBefore ? state : recall(storedName()));
-  draft.focus();
+  buildSettings(model, (name, value) => chat.changeSettings({ ...chat.changed, [name]: value }));
+  if (!before) loadChat();
+  else if (before.fingerprint !== model.fingerprint || before.chat !== model.chat) changeOver(before);
+  showSettings(settings());
+  draw({ toEnd: true });
+}
+
+function loadChat() {
+  chat = new KeptChat(model);
+  cleared = [];
+  draft.value = chat.draft;
+}
+
+/** The earlier model's chat stays with that model. What the user was about to ask comes along. */
+function changeOver(before) {
+  writing?.end();
+  writing = null;
+  const last = chat.exchanges.at(-1);
+  if (last?.error && !isAnswered(last)) takeBack(before, last);
+  const typed = draft.value;
+  chat.draft = "";
+  loadChat();
+  if (typed !== draft.value) chat.draft = draft.value = [typed, draft.value].filter(Boolean).join("\n");
+  notify([
+    `The server now has another model, ${model.name}. The earlier chat comes back when its model does.`,
+    `服务器已换成另一个模型 ${model.name}。换回原来的模型时，之前的对话会恢复。`,
+  ]);
 }
 
 function introduce() {
@@ -46,32 +70,20 @@ function introduce() {
   byId("prompts").replaceChildren(...model.sample_prompts.map(offer));
 }
 
-function show(stored) {
-  state = { exchanges: [], changed: {}, draft: "", ...stored };
-  draft.value = state.draft;
-  showSettings(settings());
-  draw({ toEnd: true });
-}
-
-function store() {
-  state.draft = draft.value;
-  if (!keep(storedName(), state)) {
-    notify(["The browser cannot keep this chat. Save it before you leave.", "浏览器无法保留这段对话，离开前请先保存。"]);
-  }
-}
-
 const isAtEnd = (height) => scroller.scrollHeight - scroller.scrollTop - height < 40;
 
-/** A reader who has scrolled up is left there, unless `toEnd`. */
-function draw({ toEnd = false, from = 0 } = {}) {
-  const { exchanges } = state;
+/** A reader who has scrolled up is left there, unless `toEnd`. With `onlyId`, no other exchange has changed. */
+function draw({ toEnd = false, onlyId } = {}) {
+  const { exchanges } = chat;
   const follows = toEnd || isAtEnd(scroller.clientHeight);
   while (log.children.length > exchanges.length) log.lastChild.remove();
-  for (let index = from; index < exchanges.length; index++) {
-    const isLast = index === exchanges.length - 1;
+  exchanges.forEach((exchange, index) => {
+    if (onlyId && exchange.id !== onlyId) return;
     const node = log.children[index] ?? log.appendChild(fromTemplate("exchange"));
-    drawExchange(node, exchanges[index], { isLast, isWriting: isLast && writing !== null });
-  }
+    const isLast = index === exchanges.length - 1;
+    if (exchange.id === writing?.before.id) drawExchange(node, model, writing.shown, { isLast, writer: "here" });
+    else drawExchange(node, model, exchange, { isLast, writer: isBeingWritten(exchange) ? "elsewhere" : null });
+  });
   const isEmpty = exchanges.length === 0;
   byId("welcome").hidden = !isEmpty;
   byId("undo").hidden = cleared.length === 0;
@@ -79,49 +91,37 @@ function draw({ toEnd = false, from = 0 } = {}) {
   const disable = (isOff, ...ids) => ids.forEach((id) => byId(id).setAttribute("aria-disabled", Boolean(isOff)));
   disable(writing, "send");
   disable(!writing, "stop");
-  disable(writing || isEmpty, "retry");
+  disable(writing || isEmpty || isBeingWritten(exchanges.at(-1)), "retry");
   disable(isEmpty, "clear", "copy", "save");
-  if (follows) scroller.scrollTop = isEmpty ? 0 : scroller.scrollHeight;
+  if (isEmpty && toEnd) scroller.scrollTop = 0;
+  else if (!isEmpty && follows) scroller.scrollTop = scroller.scrollHeight;
   if (toEnd) scroller.scrollIntoView({ block: "nearest" });
-}
-
-function update(how) {
-  draw(how);
-  store();
 }
 
 /** Write the last exchange's reply, going on from whatever `reply` holds. */
 async function write(reply) {
-  const exchange = state.exchanges.at(-1);
-  const earlier = exchange.reply;
-  const written = () => reply.reasoning + textOf(reply);
-  const atStart = written();
-  Object.assign(exchange, { reply: Object.assign(reply, { end: "broken" }), error: undefined });
-  writing = new AbortController();
+  if (writing) return;
+  const { system, ...sampling } = settings();
+  const attempt = (writing = new Writing(model, chat, reply ?? newReply(system)));
   notify();
-  update({ toEnd: true });
-  const redraws = setInterval(() => draw({ from: Math.max(0, state.exchanges.length - 1) }), REDRAW_MILLISECONDS);
-  try {
-    for await (const chunk of chunks(...requestFor(model, state.exchanges, settings()), writing.signal)) {
-      addChunk(reply, chunk);
-    }
-  } catch (error) {
-    if (writing.signal.aborted) reply.end = "stopped";
-    else exchange.error = explain(error);
-    // An attempt that brought nothing does not cost the reply that was there.
-    if (exchange.error && written() === atStart) exchange.reply = earlier;
-    if (error.code === "invalid_api_key") askForKey(error);
-  }
-  clearInterval(redraws);
-  writing = null;
-  update();
+  attempt.keepSoFar();
+  draw({ toEnd: true });
+  const timers = [
+    setInterval(() => draw({ onlyId: attempt.before.id }), REDRAW_MILLISECONDS),
+    setInterval(() => attempt.keepSoFar(), KEEP_MILLISECONDS),
+  ];
+  const error = await attempt.run(sampling);
+  timers.forEach(clearInterval);
+  if (writing === attempt) writing = null;
+  draw();
+  if (error) checkServer(error);
 }
 
 function say(text) {
   if (writing) return;
   cleared = [];
-  state.exchanges.push({ said: text, reply: newReply() });
-  write(newReply());
+  chat.put(newExchange(text, chat.exchanges));
+  write();
 }
 
 function send() {
@@ -130,45 +130,60 @@ function send() {
   if (!model.chat) return say(draft.value.replace(/ +$/, ""));
   const text = draft.value.trim();
   if (!text) return;
-  draft.value = "";
+  chat.draft = draft.value = "";
   say(text);
 }
 
 function clear() {
-  writing?.abort();
-  [cleared, state.exchanges] = [state.exchanges, []];
+  writing?.stop();
+  cleared = chat.exchanges;
+  cleared.forEach((exchange) => chat.remove(exchange));
   notify();
-  update();
+  draw({ toEnd: true });
 }
 
 function undo() {
-  [state.exchanges, cleared] = [cleared, []];
-  update({ toEnd: true });
+  cleared.forEach((exchange) => chat.put(exchange));
+  cleared = [];
+  draw({ toEnd: true });
+}
+
+/** Put a message that was sent to `addressee` back into the box. */
+function takeBack(addressee, exchange) {
+  chat.remove(exchange);
+  chat.draft = draft.value = addressee.chat && draft.value ? `${exchange.said}\n${draft.value}` : exchange.said;
 }
 
 function edit() {
-  const { said } = state.exchanges.pop();
-  draft.value = model.chat && draft.value ? `${said}\n${draft.value}` : said;
-  update();
+  takeBack(model, chat.exchanges.at(-1));
+  draw();
   draft.focus();
 }
 
+function save() {
+  const rows = rowsOf(model, chat.exchanges);
+  if (!rows.length) return notify(["There is no whole reply to save yet.", "还没有可保存的完整回复。"]);
+  download("chat.jsonl", rows.map((row) => `${JSON.stringify(row)}\n`).join(""));
+  if (model.chat && !chat.exchanges.every(({ reply }) => isFinished(reply))) {
+    notify(["Saved. The file teaches only the replies that are whole.", "已保存。文件只把完整的回复用于训练。"]);
+  }
+}
+
 function resetSettings() {
-  state.changed = {};
+  chat.changeSettings({});
   showSettings(settings());
-  store();
 }
 
 const ACTIONS = {
   "#send": send,
-  "#stop": () => writing.abort(),
-  "#retry": () => write(newReply()),
-  ".continue": () => write(structuredClone(state.exchanges.at(-1).reply)),
+  "#stop": () => writing.stop(),
+  "#retry": () => write(),
+  ".continue": () => write(structuredClone(chat.exchanges.at(-1).reply)),
   ".edit": edit,
   "#clear": clear,
   "#undo": undo,
-  "#copy": () => copy(asText(model, state.exchanges)),
-  "#save": () => download("chat.jsonl", asJsonl(model, state.exchanges, settings().system)),
+  "#copy": () => copy(asText(model, chat.exchanges)),
+  "#save": save,
   "#reset": resetSettings,
 };
 
@@ -179,7 +194,7 @@ byId("chat").onclick = ({ target, detail }) => {
   Object.entries(ACTIONS).find(([selector]) => button.matches(selector))?.[1]();
 };
 
-draft.oninput = store;
+draft.oninput = () => (chat.draft = draft.value);
 draft.onkeydown = (event) => {
   // In a Chinese input method, Enter accepts the characters. Safari says so only by this key code.
   if (event.key !== "Enter" || event.isComposing || event.keyCode === 229) return;
@@ -189,6 +204,13 @@ draft.onkeydown = (event) => {
   }
 };
 
+whenAnotherTabKeeps((name) => {
+  const changedBefore = chat?.changed;
+  if (!chat?.read(name)) return;
+  if (chat.changed !== changedBefore) showSettings(settings());
+  draw();
+});
+
 // A phone's keyboard or a growing draft takes room from the conversation, which must not hide its newest lines.
 let height = 0;
 new ResizeObserver(() => {
@@ -196,6 +218,10 @@ new ResizeObserver(() => {
   height = scroller.clientHeight;
 }).observe(scroller);
 
-// A reply is kept when it begins and ends, and here if the page goes away in between.
-addEventListener("pagehide", () => writing && store());
-document.onvisibilitychange = () => writing && store();
+addEventListener("pagehide", () => {
+  writing?.end();
+  // Another tab may have typed since, but a tab that is still open has its own copy.
+  if (chat && draft.value) chat.draft = draft.value;
+});
+// The Back button may wake the page as it was, and it has then missed what other tabs have done.
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());

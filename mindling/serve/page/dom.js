@@ -14,6 +14,24 @@ export function setText(node, text) {
   else node.textContent = text;
 }
 
+/** The same for nodes, each of which is a text or { tag, value, children }. */
+export function setChildren(parent, wanted) {
+  wanted.forEach((each, index) => {
+    let node = parent.childNodes[index];
+    if (node?.localName !== each.tag || !node) {
+      const fresh = each.tag ? element(each.tag) : new Text();
+      if (node) node.replaceWith(fresh);
+      else parent.append(fresh);
+      node = fresh;
+    }
+    if (each.value) node.value = each.value;
+    if (each.tag) setChildren(node, each.children);
+    else if (each.startsWith(node.data)) node.appendData(each.slice(node.length));
+    else node.data = each;
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
 /** The Chinese is marked as such, so that a screen reader changes its voice. */
 export function setBoth(node, [english, chinese] = []) {
   if (!english) node.replaceChildren();

@@ -1,8 +1,11 @@
 // Getting in: the page asks the server which model it has, and asks the user for the key until that works.
 
-import { explain, fetchModel, hasKey, useKey } from "./api.js";
+import { explain, fetchModel, hasKey, offerKey } from "./api.js";
 import { openChat } from "./chat.js";
 import { byId, setBoth } from "./dom.js";
+
+// The server may be started again with another model at any time, and the page has to follow.
+const CHECK_MILLISECONDS = 5000;
 
 async function connect() {
   let model;
@@ -13,7 +16,15 @@ async function connect() {
   }
   byId("entrance").hidden = true;
   byId("chat").hidden = false;
-  openChat(model, showEntrance);
+  openChat(model, checkServer);
+  byId("draft").focus();
+}
+
+/** A server that is away is no reason to hide the chat. The key is asked for only once a message needs it. */
+async function checkServer(failure) {
+  if (failure?.code === "invalid_api_key") return connect();
+  const model = await fetchModel().catch(() => null);
+  if (model) openChat(model, checkServer);
 }
 
 function showEntrance(error) {
@@ -29,18 +40,24 @@ function showEntrance(error) {
 function takeKeyFromLink() {
   const key = new URLSearchParams(location.hash.slice(1)).get("key");
   if (key === null) return false;
-  useKey(key);
+  offerKey(key);
   history.replaceState(null, "", location.pathname + location.search);
   return true;
 }
 
+function checkIfInView() {
+  if (!document.hidden && !byId("chat").hidden) checkServer();
+}
+
 byId("unlock").onsubmit = (event) => {
   event.preventDefault();
-  if (!byId("key-needed").hidden) useKey(byId("key").value);
+  if (!byId("key-needed").hidden) offerKey(byId("key").value);
   connect();
 };
 // A link that differs only after the # does not load the page again.
 addEventListener("hashchange", () => takeKeyFromLink() && connect());
+document.addEventListener("visibilitychange", checkIfInView);
+setInterval(checkIfInView, CHECK_MILLISECONDS);
 
 takeKeyFromLink();
 connect();
