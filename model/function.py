@@ -187,10 +187,12 @@ def _measure(kinds: list[ModelConfig], seed: int) -> Fingerprint:
 
 
 def _code_in_memory() -> tuple[object, ...]:
-    """In a notebook, a function or a method may be replaced while the program runs."""
+    """In a notebook, a function, a method or a constant may be replaced while the program runs."""
     parts: list[Any] = [part for module in (gpt, experts) for part in vars(module).values()]
     parts += [method for part in parts if inspect.isclass(part) for method in vars(part).values()]
-    return tuple(getattr(part, "__code__", id(part)) for part in parts if callable(part))
+    functions = [(part, part.__code__) for part in parts if inspect.isfunction(part)]
+    constants = [part for part in parts if isinstance(part, int | float | str)]
+    return (*functions, *constants)
 
 
 def _noise(name: str, shape: Sequence[int]) -> Tensor:

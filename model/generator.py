@@ -8,6 +8,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from mindling.console import say
 from mindling.devices import caches_every_shape
 from mindling.errors import MindlingError
 from mindling.model.cache import LayerCache, RaggedCache
+from mindling.model.config import ModelConfig
+from mindling.model.function import edit_of, probe_config, probing
 from mindling.model.gpt import GPT
 from mindling.model.recording import Recorder, recordable_stream
 from mindling.model.sampling import Sampling
@@ -74,10 +77,13 @@ class Generator:
     """On a CPU it may keep the weights in another layout, so there make a new one after they have changed."""
 
     @torch.inference_mode()
-    def __init__(self, model: GPT, rows: int, capacity: int, cuda_graphs: bool = False) -> None:
+    def __init__(
+        self, model: GPT, rows: int, capacity: int, cuda_graphs: bool = False, trusts_cache: bool = False
+    ) -> None:
         """Up to `rows` texts at a time, each of up to `capacity` tokens with its prompt."""
         config, weight = model.config, model.output_weight
-        self.model, self.output_layer = for_generating(model, rows)
+        self.uses_cache = trusts_cache or _cache_works(config)
+        self.model, self.output_layer = for_generating(model, rows) if self.uses_cache else (model, model.logits)
         self.rows, self.capacity, self.device = rows, capacity, model.device
         self.waiting, self.active = deque[Request](), list[Request]()
         """The active requests have the first rows of the cache, in this order."""
@@ -115,7 +121,9 @@ class Generator:
     def step(self) -> list[Request]:
         """Start waiting prompts if there is room, or else extend every row. Returns those that have moved on."""
         self._free_finished_rows()
-        if self.waiting and len(self.active) < self.rows:
+        if self.is_busy and not self.uses_cache:
+            moved, chosen = self._recompute()
+        elif self.waiting and len(self.active) < self.rows:
             moved, chosen = self._prefill()
         elif self.active:
             moved, chosen = list(self.active), self._decode()
@@ -147,6 +155,20 @@ class Generator:
                 self.active[row], length = last, len(last.prompt) + len(last.tokens)
                 self.cache[:, :, row, :, :length] = self.cache[:, :, len(self.active), :, :length]
                 self.seen[row], self.counts[row] = self.seen[len(self.active)], self.counts[len(self.active)]
+
+    def _recompute(self) -> tuple[list[Request], Tensor]:
+        """Read each whole text again for its next token. That is slow, but right for any code."""
+        while self.waiting and len(self.active) < self.rows:
+            self.active.append(self.waiting.popleft())
+        requests, rows = list(self.active), slice(len(self.active))
+        for row, request in enumerate(requests):
+            ids = torch.tensor([*request.prompt, *request.tokens], device=self.device)
+            self.logits[row] = self.model(ids[None])[0, -1]
+            self.seen[row] = ids.bincount(minlength=self.seen.shape[1]) > 0
+            self.counts[row] = ids[len(request.prompt) :].bincount(minlength=self.counts.shape[1])
+        settings = [settings_of(each.sampling, each.random.random()) for each in requests]
+        self.settings[rows] = torch.tensor(settings)
+        return requests, choose(self.logits[rows], self.settings[rows], self.seen[rows], self.counts[rows])
 
     def _prefill(self) -> tuple[list[Request], Tensor]:
         """Short prompts share a pass, padded on the right. Requests with the same prompt read it only once."""
@@ -236,6 +258,38 @@ class Generator:
         with recordable_stream(self.device, wanted=True):
             self.recorder.rehearse(lambda: self._forward(*key))
             return self.recorder.record(lambda: self._forward(*key))
+
+
+def _cache_works(config: ModelConfig) -> bool:
+    """An edit may need more of the earlier positions than their keys and values, or may not know where it stands."""
+    edit = edit_of(config)
+    return edit is None or _cache_works_for(probe_config(config), tuple(edit.fingerprint))
+
+
+@lru_cache
+def _cache_works_for(config: ModelConfig, fingerprint: tuple[float, ...]) -> bool:
+    """`fingerprint` only tells one edit from another."""
+    try:
+        works = _steps_agree_with_forward(config)
+    except Exception:  # The plain pass has run already, so it is the cache that the edit cannot cope with.
+        works = False
+    if not works:
+        say("With this edit of the model, the cache would give other results. Generating without it, which is slower.")
+    return works
+
+
+def _steps_agree_with_forward(config: ModelConfig) -> bool:
+    sampling = Sampling(temperature=0, max_new_tokens=4)
+    with probing(config) as (model, ids):
+        text = ids[0].tolist()
+        prompts = text[:5], text[: -sampling.max_new_tokens]
+        generator = Generator(model, len(prompts), len(text), trusts_cache=True)
+        for request in generator.complete(Request(prompt, sampling, top_logprobs=10) for prompt in prompts):
+            logits = model(torch.tensor([[*request.prompt, *request.tokens]]))[0, len(request.prompt) - 1 : -1]
+            for step, expected in zip(request.logprobs, logits.log_softmax(dim=1), strict=True):
+                if any(abs(logprob - expected[token]) > 1e-3 for token, logprob in step.likeliest.items()):
+                    return False
+    return True
 
 
 def _logprobs_of(logits: Tensor, token: int, count: int) -> Logprobs:
