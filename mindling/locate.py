@@ -1,7 +1,9 @@
 """Finding the folder that `--model` or `--tokenizer` names: a run, a checkpoint, a model folder or a Hub id."""
 
+import os
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 from mindling.console import warn
@@ -50,6 +52,37 @@ def is_hub_name(name: str) -> bool:
     return not path.exists() and bool(is_hub_id or name.startswith(MODELSCOPE))
 
 
+def portable_name(name: str) -> str:
+    """A model's name for a file that others may get: a Hub id, or a path that does not spell out the home folder.
+
+    The path starts from the working folder, which is where `peft` looks. So it also holds after the project has moved.
+    """
+    path, here = Path(name), Path.cwd()
+    if not path.is_absolute():
+        return name
+    if cached := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", path.as_posix()):
+        return f"{cached[1]}/{cached[2]}"
+    for home in (Path.home(), Path.home().resolve()):
+        if path.is_relative_to(home) and not here.is_relative_to(home.resolve()):
+            return f"~/{path.relative_to(home).as_posix()}"
+    with suppress(ValueError):  # On Windows, no relative path leads to another drive.
+        relative = Path(os.path.relpath(path.resolve(), here)).as_posix()
+        return relative if relative.startswith("../") else f"./{relative}"  # `models/base` could be a Hub id.
+    return name
+
+
+def starting_model_named(run: Path) -> str | None:
+    """The `--model` of the run in this folder, if there is one."""
+    with suppress(OSError, ValueError):
+        model = _config_of(run).get("model")
+        return model if isinstance(model, str) else None
+    return None
+
+
+def _config_of(run: Path) -> dict[str, object]:
+    return tomllib.loads((run / "config.toml").read_text(encoding="utf-8-sig", errors="surrogateescape"))
+
+
 def _newest_with_whole_model(checkpoints: list[Path], name: str) -> Path:
     for checkpoint in reversed(checkpoints):
         if not (damage := _damage_to_model(checkpoint)):
@@ -67,7 +100,7 @@ def is_run_folder(folder: Path) -> bool:
     if any((each / STATE).exists() or "format_version" in read_manifest(each) for each in checkpoint_folders(folder)):
         return True
     try:
-        config = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8-sig", errors="surrogateescape"))
+        config = _config_of(folder)
     except (OSError, ValueError):
         return False
     return config.keys() >= {"stage", "num_workers", "num_threads", "rollback_lr_factor"}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mindling.errors import MindlingError
 from mindling.files import read_json, write_json
-from mindling.locate import PICKLED_FILES, SMALL_FILES, STARTING_MODEL, checkpoint_folders, locate
+from mindling.locate import PICKLED_FILES, SMALL_FILES, STARTING_MODEL, checkpoint_folders, locate, starting_model_named
 from mindling.model.config import MINIMIND_POSITIONS, MINIMIND_TRAINED, ModelConfig
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, adapter_settings, load_adapter, merged_weights
@@ -231,10 +231,12 @@ def find_base(name: str, near: Path, stages: list[dict[str, Any]]) -> LoadedMode
 
 
 def _other_places(name: str, near: Path) -> Iterator[Path]:
-    """A run's own copy, the same path in a project that has moved, and what a run that went on has kept."""
+    """A run's own copy, its --model, the same path from another folder, and what a run that went on has kept."""
     around, parts = (near, *near.parents), PureWindowsPath(name).parts  # These end at either kind of slash.
-    moved = (folder.joinpath(*parts[first:]) for first in range(1, len(parts)) for folder in around)
-    for place in (*(folder / STARTING_MODEL for folder in around[:4]), Path(name), *moved):
+    runs = around[:4]  # The deepest adapter in a run is checkpoints/STEP/adapter.
+    given = (Path(model) for model in map(starting_model_named, runs) if model)
+    moved = (folder.joinpath(*parts[first:]) for first in range(len(parts)) for folder in around)
+    for place in (*(run / STARTING_MODEL for run in runs), Path(name).expanduser(), *given, *moved):
         run = place.parent if place.name in ("model", "best") else place
         if os.path.isdir(run):  # noqa: PTH112, since Path.is_dir raises where a folder may not be entered.
             yield from [place] if place.is_dir() and str(place) != name else []

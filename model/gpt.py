@@ -47,7 +47,7 @@ class GPT(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.embed_tokens.weight.device
+        return self.norm.weight.device
 
     def forward(self, ids: Tensor, cache: Sequence[Cache] | None = None) -> Tensor:
         """Ids (rows, positions) to logits (rows, positions, vocabulary): a score for each token that may come next.

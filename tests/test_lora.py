@@ -51,7 +51,8 @@ def test_the_result_is_the_unchanged_base_plus_the_adapter(run, base_model):
                 merged[name] - b @ a * config["lora_alpha"] / config["r"], weight, rtol=0, atol=1e-7
             )
         else:
-            assert torch.equal(merged[name], weight)
+            changed = (merged[name] != weight).reshape(len(weight), -1).any(dim=1).nonzero().flatten().tolist()
+            assert changed == config["trainable_token_indices"].get(name.split(".")[-2], [])
 
 
 def test_only_the_adapter_has_optimizer_state(run):

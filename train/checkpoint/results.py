@@ -9,6 +9,7 @@ from typing import Any
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import atomic_write, remove, set_aside, write_json
+from mindling.locate import portable_name
 from mindling.model.folder import save_description, save_model, save_tokenizer_and_record, stored_weights
 from mindling.model.gpt import GPT
 from mindling.model.lora import (
@@ -41,7 +42,7 @@ class ModelWriter:
         record[-1] |= facts
 
         def write_adapter(folder: Path) -> None:
-            save_adapter(folder, self.model, str(self.base_model))
+            save_adapter(folder, self.model, portable_name(str(self.base_model)))
             self._describe_adapter(folder, record)
 
         if (run / "best").is_dir():  # An earlier release made it, and it may no longer be the best.
@@ -72,7 +73,7 @@ class ModelWriter:
 
     def _describe_adapter(self, folder: Path, record: list[dict[str, Any]]) -> None:
         save_tokenizer_and_record(folder, self.tokenizer, record)
-        write_json(folder / ADAPTER_CONFIG, adapter_config(self.model, str(self.base_model)))
+        write_json(folder / ADAPTER_CONFIG, adapter_config(self.model, portable_name(str(self.base_model))))
 
 
 def result_step(folder: Path) -> int | None:

@@ -12,8 +12,8 @@ from mindling.errors import MindlingError
 from mindling.model.config import EXPERT_FLAGS, PRESETS, SHAPE_FLAGS, ModelConfig
 from mindling.model.folder import LoadedModel, load_model, weights_fingerprint
 from mindling.model.gpt import GPT
-from mindling.model.lora import add_lora
-from mindling.tokenizer.bpe import END, Tokenizer, check_vocab_size
+from mindling.model.lora import TOKEN_LAYERS, add_lora, has_twin, train_tokens
+from mindling.tokenizer.bpe import CHAT_TAGS, END, START, Tokenizer, check_vocab_size
 from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.vocabulary import train_tokenizer
@@ -59,8 +59,9 @@ def model_to_pretrain(options: PretrainOptions) -> InitialModel:
 def model_to_tune(options: TuneOptions) -> InitialModel:
     """`--model`, made ready for chats, and with `--lora_rank` given an adapter."""
     loaded = load_base(options, to_chat=True)
+    new_tokens = unlearned_chat_tokens(loaded) if options.lora_rank else []
     loaded.tokenizer = as_chat_tokenizer(loaded.tokenizer)
-    return _starting_from(loaded, lambda _: with_adapter(loaded.model, options))
+    return _starting_from(loaded, lambda _: with_adapter(loaded.model, options, new_tokens))
 
 
 def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) -> InitialModel:
@@ -78,9 +79,10 @@ def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) ->
             "each. Leave out --model and --tokenizer to start a new student with the teacher's tokenizer, or train on "
             "text that the teacher has written."
         )
+    new_tokens = unlearned_chat_tokens(student.loaded) if student.loaded and on_chats and options.lora_rank else []
     return replace(
         student,
-        build=lambda tokenizer: with_adapter(student.build(tokenizer), options),
+        build=lambda tokenizer: with_adapter(student.build(tokenizer), options, new_tokens),
         tokenizer=as_chat_tokenizer(student.tokenizer) if on_chats else student.tokenizer,
     )
 
@@ -114,11 +116,21 @@ def load_base(options: TrainOptions, to_chat: bool = False) -> LoadedModel:
     return loaded
 
 
-def with_adapter(model: GPT, options: TuneOptions) -> GPT:
+def unlearned_chat_tokens(loaded: LoadedModel) -> list[int]:
+    """Those that an adapter has to train too. With their rows frozen, the model could never learn to end its turn.
+
+    Some base models carry a chat template, and some chat models have never written a thought. Their rows show it.
+    """
+    ids = [loaded.tokenizer.backend.token_to_id(token) for token in (START, END, *CHAT_TAGS)]
+    return [each for each in ids if each is not None and (not loaded.can_chat or has_twin(loaded.model, each))]
+
+
+def with_adapter(model: GPT, options: TuneOptions, new_tokens: list[int]) -> GPT:
     if options.lora_rank:
         if not options.lora_targets:
             raise MindlingError("--lora_targets is empty. Name at least one layer, such as q_proj.")
         add_lora(model, options.lora_rank, options.lora_alpha or 2 * options.lora_rank, options.lora_targets)
+        train_tokens(model, dict.fromkeys(TOKEN_LAYERS, new_tokens))
     return model
 
 
