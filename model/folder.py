@@ -1,4 +1,7 @@
-"""The model folder: the one weight format, which stock `transformers` opens with no custom code."""
+"""The model folder: the one weight format, which stock `transformers` opens with no custom code.
+
+The exception is a model that was trained with edited code. Its config.json says so, and only that code opens it.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +17,8 @@ from mindling.errors import MindlingError
 from mindling.files import read_json, write_json
 from mindling.locate import PICKLED_FILES, SMALL_FILES, STARTING_MODEL, checkpoint_folders, locate, starting_model_named
 from mindling.model.config import MINIMIND_POSITIONS, MINIMIND_TRAINED, ModelConfig
+from mindling.model.edits import CODE_FOLDER, marked_as_edited, read_settings
+from mindling.model.function import OtherFunctionError, edit_of, require_function
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, adapter_settings, load_adapter, merged_weights
 from mindling.model.record import read_stages, was_taught_to_chat, write_stages
@@ -83,8 +88,9 @@ def load_model(
     if not (folder / "config.json").is_file():
         cure = "Convert it with `mindling import`" if folder.suffix == ".pth" else "Give a run folder or a model folder"
         raise MindlingError(f"--model {name} is not a model: it has no config.json. {cure}.")
-    settings = read_json(folder / "config.json")
+    settings, trained_as = read_settings(folder)
     config, tokenizer = ModelConfig.from_transformers(settings), Tokenizer.load(folder)
+    require_function(config, trained_as, folder)
     config = _stretched(config, read_stages(folder), rope_scaling_factor, settings["model_type"] == "minimind")
     tokenizer.more_stop_ids = _own_stop_ids(folder, settings, tokenizer.vocab_size)
     if to_chat and tokenizer.chat_template is not None:
@@ -102,6 +108,12 @@ def load_model(
         config = replace(config, qk_norm="layers.0.self_attn.q_norm.weight" in weights)
     model = model_from_weights(config, weights)
     return LoadedModel(model.to(device), tokenizer, read_stages(folder), folder)
+
+
+def require_function_of(folder: Path) -> None:
+    """Refuse a model folder whose weights were trained as another function than the code computes."""
+    settings, trained_as = read_settings(folder)
+    require_function(ModelConfig.from_transformers(settings), trained_as, folder)
 
 
 def save_model(
@@ -133,7 +145,13 @@ def save_description(
     folder.mkdir(parents=True, exist_ok=True)
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id, "pad_token_id": tokenizer.pad_id}
     precision = {"dtype": str(dtype).removeprefix("torch.")}
-    write_json(folder / "config.json", config.to_transformers() | ids | precision)
+    settings = config.to_transformers() | ids | precision
+    if edit := edit_of(config):
+        settings = marked_as_edited(settings, edit.fingerprint)
+        (folder / CODE_FOLDER).mkdir(exist_ok=True)
+        for name, source in edit.sources.items():
+            (folder / CODE_FOLDER / name).write_bytes(source)
+    write_json(folder / "config.json", settings)
     stops = {"eos_token_id": sorted(tokenizer.stop_ids)} if len(tokenizer.stop_ids) > 1 else {}
     write_json(folder / "generation_config.json", ids | stops)
     save_tokenizer_and_record(folder, tokenizer, stages)
@@ -159,19 +177,23 @@ def model_from_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> GP
         output = weights.pop("lm_head.weight")
         if not torch.equal(output, weights.setdefault("embed_tokens.weight", output)):
             raise MindlingError("lm_head.weight differs from the embedding. Set tie_word_embeddings to false.")
-    with torch.device("meta"):
+    # The meta device skips making weights that are then replaced. But an edit may build tensors that no file holds.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu" if edit_of(config) else "meta"):
         model = GPT(config)
     shapes = {name: weight.shape for name, weight in model.state_dict().items()}
+    buffer_types = {name: buffer.dtype for name, buffer in model.named_buffers()}
+    parameters = {name: weight for name, weight in weights.items() if name not in buffer_types}
     faults = {
         "missing": shapes.keys() - weights.keys(),
         "unexpected": weights.keys() - shapes.keys(),
-        "not floating point": {name for name, weight in weights.items() if not weight.is_floating_point()},
+        "not floating point": {name for name, weight in parameters.items() if not weight.is_floating_point()},
         "wrong shape": {name for name in shapes.keys() & weights.keys() if weights[name].shape != shapes[name]},
     }
     if found := [f"{fault}: {', '.join(sorted(names)[:4])}" for fault, names in faults.items() if names]:
         raise MindlingError(f"The weights do not fit the model's config ({'; '.join(found)}). Use the matching files.")
     # A copy, because safetensors hands out views of a file that may be replaced while we train.
-    model.load_state_dict({name: w.to(torch.float32, copy=True) for name, w in weights.items()}, assign=True)
+    copies = {name: weight.to(buffer_types.get(name, torch.float32), copy=True) for name, weight in weights.items()}
+    model.load_state_dict(copies, assign=True)
     return model
 
 
@@ -207,6 +229,8 @@ def _load_base(adapter: Path) -> LoadedModel:
         raise MindlingError(f"The adapter names no base model. Set base_model_name_or_path in {settings}.")
     try:
         return find_base(base, adapter, read_stages(adapter))
+    except OtherFunctionError:
+        raise
     except MindlingError as error:
         raise MindlingError(
             f"The adapter in {adapter} has lost its base: {error} Use its run's model/, which has the two merged, "
@@ -216,7 +240,7 @@ def _load_base(adapter: Path) -> LoadedModel:
 
 def find_base(name: str, near: Path, stages: list[dict[str, Any]]) -> LoadedModel:
     """The weights on which the last of `stages` began. They were at `name`, and `near` is where that stage is now."""
-    failure = f"It was trained on other weights than {name} has now."
+    failure = MindlingError(f"It was trained on other weights than {name} has now.")
     # Only weights that can be recognised are looked for in other places.
     is_recognisable = len(stages) > 1 or any(stage.get("base_fingerprint") for stage in stages)
     for place in dict.fromkeys((name, *(_other_places(name, near.resolve()) if is_recognisable else ()))):
@@ -226,8 +250,9 @@ def find_base(name: str, near: Path, stages: list[dict[str, Any]]) -> LoadedMode
             if may_be_base and _is_base_of(stages, loaded := load_model(place)):
                 return loaded
         except MindlingError as error:
-            failure = str(error) if place == name else failure
-    raise MindlingError(failure)
+            if place == name or isinstance(error, OtherFunctionError):
+                failure = error
+    raise failure
 
 
 def _other_places(name: str, near: Path) -> Iterator[Path]:

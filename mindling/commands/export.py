@@ -44,7 +44,10 @@ class Options:
 
 
 def main(args: Sequence[str]) -> None:
-    options = parse_flags(Options, args, "mindling export")
+    print(export(parse_flags(Options, args, "mindling export")))
+
+
+def export(options: Options) -> Path:
     dtype = options.checked_dtype()
 
     import torch
@@ -53,11 +56,13 @@ def main(args: Sequence[str]) -> None:
     from mindling.exchange.gguf_file import claim_modelfile, write_gguf
     from mindling.files import written_into
     from mindling.model.folder import load_model, save_model
+    from mindling.model.function import refuse_edited
 
     is_gguf = options.format == "gguf"
     target = (claim_file if is_gguf else claim_folder)(options.out, "--out", overwrite=options.overwrite)
     modelfile = claim_modelfile(target, overwrite=options.overwrite) if is_gguf else None
     loaded = load_model(options.model, rope_scaling_factor=options.rope_scaling_factor)
+    refuse_edited(loaded.model.config, "export this model")
     refuse_own_input(target, "--out", (loaded.folder, *loaded.base_folders))
     # q8_0 stores a scale for each block of weights, in fp16.
     stored = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "q8_0": torch.float16}[dtype]
@@ -69,4 +74,4 @@ def main(args: Sequence[str]) -> None:
     else:
         with written_into(target, last="config.json") as folder:
             save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, stored)
-    print(options.out)
+    return options.out

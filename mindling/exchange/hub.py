@@ -20,6 +20,7 @@ from mindling.exchange.model_card import model_card
 from mindling.files import atomic_write
 from mindling.hubs import HUB_ID, MODELSCOPE, modelscope, modelscope_id, reason_of, status_of, was_refused
 from mindling.model.folder import load_model, save_model, stored_dtype
+from mindling.model.function import refuse_edited
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that has write access."
 COMMIT = "Upload a model with Mindling"
@@ -203,6 +204,7 @@ def _modelscope_failures(name: str) -> Iterator[None]:
 def files_to_upload(model: str | Path, repo_id: str) -> Iterator[list[Path]]:
     """Yield the files, in a temporary folder. They are written afresh, so nothing else in a run can leave."""
     loaded = load_model(model)
+    refuse_edited(loaded.model.config, "push this model")
     loaded = replace(loaded, stages=[_without_local_paths(stage) for stage in loaded.stages])
     dtype, curves = stored_dtype(loaded.folder), _find_curves(loaded.folder)
     check_weights_fit(loaded.model, dtype)
