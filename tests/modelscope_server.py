@@ -126,6 +126,9 @@ class Handler(hub_server.Handler):
 class ModelScope(Hub):
     def run(self, *words, code=0, token=TOKEN):
         """In a process of its own, since the client reads its settings once."""
+        return Process(words, self.environment(token)).wait(code, seconds=600).err
+
+    def environment(self, token=TOKEN):
         quick = [
             "API_MAX_RETRIES",
             "REPO_TREE_PAGE_MAX_ATTEMPTS",
@@ -141,11 +144,7 @@ class ModelScope(Hub):
             "DOWNLOAD_RETRY_MAX_DELAY_SECONDS": "1",
             "UPLOAD_RECOVERY_ENABLED": "false",
         }
-        return (
-            Process(words, {f"MODELSCOPE_{name}": value for name, value in settings.items()})
-            .wait(code, seconds=600)
-            .err
-        )
+        return {f"MODELSCOPE_{name}": value for name, value in settings.items()}
 
 
 @contextmanager
