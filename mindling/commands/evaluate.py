@@ -71,7 +71,7 @@ def main(args: Sequence[str]) -> None:
 
 def evaluate(options: Options) -> Evaluation:
     from mindling.judge.answers import beside_lookup, in_words, taught_questions, worst_of
-    from mindling.judge.scoring import Scorer, as_json, as_lines, usual_length
+    from mindling.judge.scoring import Scorer, Scores, as_json, as_lines, usual_length
     from mindling.train.data.rows.formats import open_files
 
     if options.out and options.out.exists():
@@ -93,13 +93,18 @@ def evaluate(options: Options) -> Evaluation:
     )
     scores = [(file, scorer.score(file)) for file in files]
     together = [own for _, own in scores]
-    answers = [answer for own in together for answer in own.answers]
-    result = as_json(together)
-    result["files"] = [{"file": file.name, "stage": file.stage} | as_json([own]) for file, own in scores]
-    if answers:
-        result["worst"] = [each._asdict() for each in worst_of(answers, WORST_KEPT) if not each.is_right]
-    if answers and (taught := taught_questions(options.model)):
-        result["beside_lookup"] = beside_lookup(answers, taught)
+    taught = taught_questions(options.model) if options.answers else []
+
+    def figures_of(parts: list[Scores]) -> dict[str, Any]:
+        figures, answers = as_json(parts), [answer for own in parts for answer in own.answers]
+        if answers:
+            figures["worst"] = [each._asdict() for each in worst_of(answers, WORST_KEPT) if not each.is_right]
+        if answers and taught:
+            figures["beside_lookup"] = beside_lookup(answers, taught)
+        return figures
+
+    result = figures_of(together)
+    result["files"] = [{"file": file.name, "stage": file.stage} | figures_of([own]) for file, own in scores]
     if options.out:
         with atomic_write(options.out) as aside:
             write_json(aside, result)
