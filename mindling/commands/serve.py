@@ -67,6 +67,7 @@ def main(args: Sequence[str]) -> None:
     given_key = (options.api_key or os.environ.get("MINDLING_API_KEY", "")).strip()
     with _listening(options.host, options.port) as listener:
         from mindling.serve.app import build_app
+        from mindling.serve.description import describe
         from mindling.serve.engine import Engine
 
         is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
@@ -74,9 +75,12 @@ def main(args: Sequence[str]) -> None:
         loaded = options.load(options.model)
         trained = loaded.model.config.max_position_embeddings
         context = min(options.max_context or USUAL_CONTEXT, trained)
+        defaults = sampling_for(loaded, options, args)
+        # This lets the model write a little, which is best done before the engine has taken its memory.
+        description = describe(options.model, loaded, context, defaults)
         with Engine(loaded, context, options.max_batch, options.max_queue, options.cuda_graphs) as engine:
             access = Access(given_key or made_key, options.host, origins)
-            app = build_app(options.model, loaded, engine, sampling_for(loaded, options, args), access)
+            app = build_app(description, engine, defaults, access)
             if loaded.can_chat and not engine.can_chat:
                 warn("This model's chat template is not ChatML, so it is served as one that continues text.")
             _announce(listener, made_key)

@@ -19,11 +19,9 @@ from starlette.types import ASGIApp
 
 from mindling.errors import MindlingError
 from mindling.model.completion import Completion, PromptTooLongError
-from mindling.model.folder import LoadedModel
 from mindling.model.generator import Logprobs
 from mindling.model.replies import Reply
 from mindling.model.sampling import Sampling
-from mindling.serve.description import describe
 from mindling.serve.engine import BusyError, Engine, GenerationError, Job
 from mindling.serve.gate import Access, Gate, RefusedError, error_body
 from mindling.serve.logprobs import LogprobsWriter
@@ -45,8 +43,7 @@ MOST_BODY_BYTES = 1 << 20
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def build_app(name: str, loaded: LoadedModel, engine: Engine, defaults: Sampling, access: Access) -> ASGIApp:
-    description = describe(name, loaded, engine, defaults)
+def build_app(description: Json, engine: Engine, defaults: Sampling, access: Access) -> ASGIApp:
     app = Starlette(
         routes=[*_api_routes(engine, description, defaults), *_page_routes(access)],
         exception_handlers=dict.fromkeys([MindlingError, BadRowError, HTTPException, ClientDisconnect], _refusal),

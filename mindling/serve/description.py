@@ -9,18 +9,17 @@ from mindling.errors import MindlingError
 from mindling.locate import is_run_folder
 from mindling.model.folder import LoadedModel, weights_fingerprint
 from mindling.model.sampling import Sampling
-from mindling.serve.engine import Engine
 from mindling.train.options.settings import saved_settings
 from mindling.train.report.prompts import is_beginning, usual_prompts
 
 MOST_PROMPTS = 6
 
 
-def describe(name: str, loaded: LoadedModel, engine: Engine, defaults: Sampling) -> dict[str, Any]:
-    switch = engine.prompter.format.switch if engine.can_chat else None
-    context = engine.prompter.context
+def describe(name: str, loaded: LoadedModel, context: int, defaults: Sampling) -> dict[str, Any]:
+    chat_format = loaded.chat_format
+    switch = chat_format.switch if chat_format else None
     details = {
-        "chat": engine.can_chat,
+        "chat": chat_format is not None,
         "fingerprint": weights_fingerprint(loaded.model),
         "parameters": sum(weight.numel() for weight in loaded.model.parameters()),
         "context": context,
