@@ -26,6 +26,8 @@ from mindling.train.objectives import NextToken
 from mindling.train.objectives.routing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import PretrainOptions
+from mindling.train.options.facts import DataFacts, MachineKind, Origin
+from mindling.train.recipe import Recipe, choose
 from mindling.train.report.curves import read_metrics
 from mindling.train.update import WeightUpdater
 
@@ -52,30 +54,34 @@ def corpus_flags(corpus: Corpus, shape: ModelConfig) -> list[object]:
     return [*files, "--no_fit_to_data", "--tokenizer", corpus.folder, *sizes]
 
 
+def standard_recipe(options: PretrainOptions) -> Recipe:
+    """What these flags and --no_fit_to_data would make of a large corpus."""
+    machine = MachineKind(DEVICE.type, dtype="float32" if options.dtype == "auto" else options.dtype)
+    return choose(options.filled(fit_to_data=False), DataFacts(bytes=1e9), machine, Origin())
+
+
 @contextmanager
 def training_parts(corpus: Corpus, options: PretrainOptions) -> Iterator[tuple[WeightUpdater, FileSource]]:
-    assert options.accumulation_steps is not None
+    recipe = standard_recipe(options)
     reader = Reader.open([str(corpus.folder / "train.jsonl")], Documents(), options)
-    maker = BatchMaker(reader, corpus.tokenizer, options.batch_size, SEQUENCE, pin_memory=DEVICE.type == "cuda")
+    maker = BatchMaker(reader, corpus.tokenizer, recipe.batch_size, SEQUENCE, pin_memory=DEVICE.type == "cuda")
     stream = Stream(
-        maker, options.accumulation_steps, options.seed, workers=4 if DEVICE.type == "cuda" else 0, epochs=math.inf
+        maker, recipe.accumulation_steps, options.seed, workers=4 if DEVICE.type == "cuda" else 0, epochs=math.inf
     )
     with joined(DEVICE), closing(stream), recordable_stream(DEVICE, bool(options.cuda_graphs)):
         if DEVICE.type == "cpu":
             cpu.keep_freed_memory()
         torch.manual_seed(0)
-        model = GPT(options.shape()).to(DEVICE)
+        model = GPT(recipe.shape).to(DEVICE)
         model.gradient_checkpointing = options.gradient_checkpointing
-        accelerator = build_accelerator(options, DEVICE, [])
+        accelerator = build_accelerator(options, recipe, DEVICE, [])
         objective = (
             Balanced(NextToken(model), options.router_aux_loss_coef) if model.config.num_experts else NextToken(model)
         )
-        updater = WeightUpdater(
-            accelerator, objective, build_optimizer(model, options, options.dtype), options.grad_clip
-        )
+        updater = WeightUpdater(accelerator, objective, build_optimizer(model, recipe), options.grad_clip)
         source = FileSource(stream, updater.objective.count)
-        source.seek(DataPosition([LanePosition()] * options.accumulation_steps))
+        source.seek(DataPosition([LanePosition()] * recipe.accumulation_steps))
         if options.compile or options.cuda_graphs:
             wishes = {"compile": bool(options.compile), "cuda_graphs": bool(options.cuda_graphs)}
-            updater.runner.speed_up(source.peek(), options, **wishes)
+            updater.runner.speed_up(source.peek(), recipe, **wishes)
         yield updater, source

@@ -50,11 +50,11 @@ class Options(CorpusOptions):
         """What a long run gets."""
         options = PretrainOptions(**MODELS[self.model], vocab_size=self.vocab_size, compile=True)
         options = replace(options, batch_size=self.batch_size, accumulation_steps=self.accumulation_steps)
-        return replace(options, dtype=choose_dtype("auto", DEVICE, options.shape().hidden_size))  # type: ignore[arg-type]
+        return replace(options, dtype=choose_dtype("auto", DEVICE, ours.standard_recipe(options).shape.hidden_size))  # type: ignore[arg-type]
 
     @property
     def shape(self) -> ModelConfig:
-        return self.settings.shape()
+        return ours.standard_recipe(self.settings).shape
 
 
 def mindling(corpus: Corpus, options: Options, turn: Turn, fixed_padding: bool = False, **changes: Any) -> None:

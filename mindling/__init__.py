@@ -3,7 +3,7 @@
 import os
 import sys
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Between operations, torch's threads spin for milliseconds. If another program needs a core, they keep each other from
 # running, and two become slower than one. So they sleep instead. OpenMP reads this once, when torch is imported.

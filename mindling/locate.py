@@ -12,10 +12,10 @@ from mindling.hubs import HUB_ID, MODELSCOPE, download_model
 from mindling.manifest import MANIFEST, STATE, TENSORS, find_damage, read_manifest
 
 STARTING_MODEL, PLAN_FILE = "starting-model", "plan.json"
-REPORT, VERDICT = "report.html", "verdict.json"
+REPORT, VERDICT, RECIPE = "report.html", "verdict.json", "recipe.json"
 RUN_ENTRIES = (
     r"config(-edited.*)?\.toml|(metrics|samples)\.jsonl|curves\.png|checkpoints|(model|adapter|best)(-step-.*)?"
-    r"|report(-earlier.*)?\.html|verdict\.json"
+    r"|report(-earlier.*)?\.html|(verdict|recipe)\.json"
     rf"|{STARTING_MODEL}|tensorboard|(wandb|swanlab)(_id\.txt|_axis\.json)?"
 )
 TOKENIZER_FILES = ("config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")

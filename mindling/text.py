@@ -22,6 +22,13 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.15g} {noun if count == 1 else noun + 's'}"
 
 
+def share_or_times(passes: float, what: str) -> str:
+    """As in "14% of the text", "the text once" and "the text 2.5 times"."""
+    if passes < 0.995:
+        return f"{100 * passes:.2g}% of {what}"
+    return f"{what} once" if passes < 1.05 else f"{what} {float(f'{passes:.2g}'):,g} times"
+
+
 def duration(seconds: float) -> str:
     """Roughly, as in "3 hours"."""
     units = (("day", 86_400), ("hour", 3600), ("minute", 60))

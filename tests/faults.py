@@ -60,8 +60,8 @@ def inject(
     # Tensors, so that they reach a recorded graph too.
     on_loss, on_fp16_loss, on_gradient = torch.ones(3, device=device)
 
-    def noted_save(self):
-        save(self)
+    def noted_save(self, **kind):
+        save(self, **kind)
         writes.extend([self.writing] if self.writing else [])
 
     def faulty_update(self, micro_batches, targets):

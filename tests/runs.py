@@ -22,7 +22,6 @@ from mindling.train.report import metrics
 
 SMALL = {"max_seq_len": 48, "batch_size": 4, "accumulation_steps": 2, "log_interval": 1, "num_threads": 1}
 SMALL |= {"eval_interval": 100, "save_interval": 100}  # Or a run of ten steps would evaluate and save at each.
-SMALL |= {"fit_to_data": False}
 SHAPE = {
     "hidden_size": 32,
     "num_hidden_layers": 1,

@@ -10,7 +10,7 @@ from support import mindling
 from mindling.console import shell_command
 from mindling.devices import choose_device
 from mindling.errors import MindlingError
-from mindling.train.hardware import cpu, speed
+from mindling.train.hardware import cpu, precision
 from mindling.train.hardware.precision import choose_dtype
 from mindling.train.options import PretrainOptions
 from mindling.train.options.settings import read_toml
@@ -111,18 +111,18 @@ def test_a_missing_device_is_refused(base_model, text_file, name):
 
 
 @pytest.mark.parametrize(
-    ("native", "gain", "width", "dtype"),
+    ("native", "has_kernels", "width", "dtype"),
     [
-        (True, 2.7, 512, "bfloat16"),
-        (True, 1.0, 512, "float32"),
-        (True, 2.7, 128, "bfloat16"),
-        (True, 2.7, 64, "float32"),
-        (False, 2.7, 512, "float32"),
+        (True, True, 512, "bfloat16"),
+        (True, False, 512, "float32"),
+        (True, True, 128, "bfloat16"),
+        (True, True, 64, "float32"),
+        (False, True, 512, "float32"),
     ],
 )
-def test_a_cpu_gets_bfloat16_where_it_is_native_and_faster(monkeypatch, native, gain, width, dtype):
+def test_a_cpu_gets_bfloat16_where_torch_has_native_kernels(monkeypatch, native, has_kernels, width, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": native})
-    monkeypatch.setattr(speed, "products_per_second", lambda _, kind, device: gain if kind == "bfloat16" else 1.0)
+    monkeypatch.setattr(precision, "_has_bf16_kernels", lambda: has_kernels)
     assert choose_dtype("auto", torch.device("cpu"), width) == dtype
 
 
@@ -134,7 +134,7 @@ def test_a_resumed_run_keeps_its_precision_on_a_machine_that_would_get_another(
     monkeypatch.setattr(cpu, "has_native_bf16", lambda: False)
     pretrain(PretrainOptions(out_dir=tmp_path / "old", max_steps=1, **settings))
     monkeypatch.setattr(cpu, "has_native_bf16", lambda: True)
-    monkeypatch.setattr(speed, "products_per_second", lambda _, kind, device: 3 if kind == "bfloat16" else 1)
+    monkeypatch.setattr(precision, "_has_bf16_kernels", lambda: True)
     for name, dtype in (("old", "float32"), ("new", "bfloat16")):
         pretrain(PretrainOptions(out_dir=tmp_path / name, max_steps=2, resume=True, **settings))
         assert read_toml(tmp_path / name / "config.toml")["dtype"] == dtype

@@ -18,6 +18,7 @@ from runs import Process, assert_same_run, column, launch, rows, saved_steps, st
 from support import corpus, mindling, write_jsonl
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from updates import recipe_of
 from wandb.proto.wandb_internal_pb2 import Record
 
 from mindling.train import progress as run_progress
@@ -253,7 +254,7 @@ def test_one_long_document_gets_the_whole_schedule(tmp_path, command):
 
 def test_a_preset_flag_replaces_the_shape_in_a_saved_config(launched):
     options = parse_options(PretrainOptions, ["--config", str(launched[0] / "config.toml"), "--preset", "104m"])
-    assert options.shape().hidden_size == 768
+    assert recipe_of(options).shape.hidden_size == 768
 
 
 def test_only_a_long_run_says_how_long_it_will_take(tmp_path, command, monkeypatch):

@@ -56,7 +56,7 @@ def test_wordings_are_different_questions_with_one_sentence_for_an_answer(rows, 
 
 def test_a_reworded_faq_gets_noise_by_default_and_resumes_exactly(tmp_path, command):
     data = write_jsonl(tmp_path / "faq.jsonl", [{"question": question, "answer": answer} for question, answer in FAQ])
-    flags = {"data_path": data, "fit_to_data": None, "max_steps": 8, "save_interval": 4, "max_seq_len": 128}
+    flags = {"data_path": data, "max_steps": 8, "save_interval": 4, "max_seq_len": 128}
     mindling(*command(whole := tmp_path / "whole", "sft", **flags))
     mindling(*command(plain := tmp_path / "plain", "sft", prompt_noise=0.0, **flags))
     assert [saved_settings(run)["prompt_noise"] for run in (whole, plain)] == [0.2, 0]

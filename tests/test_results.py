@@ -14,6 +14,7 @@ import torch
 from runs import Process, assert_same_run, column, events, plotted, run_ranks, weights
 from safetensors.torch import load_file
 from support import ENGLISH, contents, corpus, mindling, write_jsonl
+from updates import standard
 
 from mindling.model.folder import load_model
 from mindling.model.record import read_stages
@@ -21,7 +22,6 @@ from mindling.tokenizer.turns import Chat, Message
 from mindling.train.checkpoint.files import checkpoint_path
 from mindling.train.checkpoint.tensors import read_average
 from mindling.train.data.batching.source import DataPosition
-from mindling.train.options.groups import ScheduleOptions
 from mindling.train.progress import ResumeState, RunProgress
 from mindling.train.report import page
 from mindling.train.report.baselines import Baselines, Lookup, Marks, Quiz, compress, mark_model, questions_of
@@ -82,7 +82,7 @@ def test_a_last_loss_a_hair_above_the_best_is_not_overfitting(last_loss, compres
     figures = {"val_loss": last_loss, "val_bits_per_byte": 1.9}
     state = ResumeState(DataPosition([], epochs_done=5), 900, held_out=figures, best_loss=4, evaluations_since_best=1)
     objective = SimpleNamespace(ranked_by="loss", declared=(), score=itemgetter("val_loss"))
-    progress, baselines = RunProgress(ScheduleOptions(max_minutes=3), state), Baselines(("bzip2", compressed))
+    progress, baselines = RunProgress(standard(max_minutes=3), state), Baselines(("bzip2", compressed))
     evidence = Evidence(progress, objective, baselines, HeldOutSize(99, 9999), "text", {}, figures, Marks([], []))
     assert evidence.verdict().advice.partition(",")[0] == advice
 

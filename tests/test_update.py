@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from recorder import NoReads
 from support import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
-from updates import COUNT, GROUPS, MICRO_BATCHES, updater_for
+from updates import COUNT, GROUPS, MICRO_BATCHES, standard, updater_for
 
 from mindling.errors import MindlingError
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
@@ -23,8 +23,8 @@ from mindling.train.objectives.cross_entropy import cross_entropy
 from mindling.train.optim.build import build_optimizer
 from mindling.train.optim.lion import Lion
 from mindling.train.optim.muon import orthogonalise
-from mindling.train.optim.schedule import rate_factor, share_of_run
-from mindling.train.options import STAGE_OPTIONS, PretrainOptions
+from mindling.train.optim.schedule import rate_factor
+from mindling.train.options import STAGE_OPTIONS
 from mindling.train.options.bounds import bounds_of
 
 
@@ -86,7 +86,7 @@ def test_no_micro_batch_waits_for_the_device():
 def test_an_overflow_skips_the_update_and_halves_the_scale(optimizer):
     model = tiny_model()
     before = copy.deepcopy(model.state_dict())
-    options = PretrainOptions(optimizer=optimizer)
+    options = standard(optimizer=optimizer)
     with updater_for(model, build_optimizer(model, options), dtype="float16", loss_scale=2.0**40) as (
         updater,
         precision,
@@ -133,7 +133,7 @@ def test_choosing_the_dtype(monkeypatch):
 
 def test_adamw_is_fused_and_spares_embeddings_and_norms():
     model = tiny_model(qk_norm=True)
-    optimizer = build_optimizer(model, PretrainOptions())
+    optimizer = build_optimizer(model, standard())
     decay = {weight: group["weight_decay"] for group in optimizer.param_groups for weight in group["params"]}
     assert all(decay[weight] == (0.1 if "_proj" in name else 0) for name, weight in model.named_parameters())
     assert (optimizer.defaults["fused"], optimizer.defaults["betas"]) == (True, (0.9, 0.95))
@@ -146,7 +146,7 @@ def test_muon_agrees_with_torch():
     matrices = [weight for name, weight in theirs.named_parameters() if "_proj" in name]
     rest = [weight for name, weight in theirs.named_parameters() if "_proj" not in name]
     optimizers = [
-        build_optimizer(model, PretrainOptions(optimizer="muon")),
+        build_optimizer(model, standard(optimizer="muon")),
         torch.optim.Muon(matrices, lr=0.01, weight_decay=0.1),
         torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.95), weight_decay=0),
     ]
@@ -164,7 +164,7 @@ def test_muon_agrees_with_torch():
 
 def test_adafactor_agrees_with_torch_and_goes_on_from_its_state():
     model = tiny_model()
-    ours, other = build_optimizer(model, PretrainOptions(optimizer="adafactor")), copy.deepcopy(model)
+    ours, other = build_optimizer(model, standard(optimizer="adafactor")), copy.deepcopy(model)
     twins = dict(zip(model.parameters(), other.parameters(), strict=True))
     groups = [{**group, "params": [twins[weight] for weight in group["params"]]} for group in ours.param_groups]
     theirs = torch.optim.Adafactor(groups)
@@ -194,22 +194,25 @@ def test_lion_takes_the_steps_that_are_worked_out_by_hand():
         ({}, {1: 0.1, 10: 1, 55: 0.55, 100: 0.1}),
         ({"warmup_steps": 20}, {5: 0.25, 20: 1, 60: 0.55, 100: 0.1}),
         ({"warmup_steps": 500}, {100: 0.2}),
-        ({"schedule": "flat", "warmup_fraction": 0, "final_lr_fraction": 0}, {1: 1, 50: 1, 75: 0.5, 100: 0}),
+        (
+            {"schedule": "flat", "warmup_fraction": 0, "decay_fraction": 0.5, "final_lr_fraction": 0},
+            {1: 1, 50: 1, 75: 0.5, 100: 0},
+        ),
     ],
 )
 def test_the_schedule(settings, factors):
-    options = PretrainOptions(**settings)
+    options = standard(**settings)
     assert {step: rate_factor(options, step, step / 100) for step in factors} == pytest.approx(factors)
 
 
 def test_the_first_limit_ends_the_run():
-    assert share_of_run(PretrainOptions(), steps=9, epochs=0.25, seconds=9) == 0.25
-    assert share_of_run(PretrainOptions(max_steps=10), steps=5, epochs=7, seconds=9) == 0.5
-    assert share_of_run(PretrainOptions(max_steps=10, max_minutes=1, epochs=2), steps=5, epochs=1, seconds=45) == 0.75
+    assert standard().share_of_run(tokens=0, steps=9, epochs=0.25, seconds=9) == 0.25
+    assert standard(max_steps=10).share_of_run(tokens=0, steps=5, epochs=7, seconds=9) == 0.5
+    assert standard(max_steps=10, max_minutes=1, epochs=2).share_of_run(tokens=0, steps=5, epochs=1, seconds=45) == 0.75
 
 
 def test_a_warm_up_in_steps_needs_no_clock():
-    assert rate_factor(PretrainOptions(warmup_steps=100, max_minutes=5), step=1, progress=0.0) == 0.01
+    assert rate_factor(standard(warmup_steps=100, max_minutes=5), step=1, progress=0.0) == 0.01
 
 
 @pytest.mark.parametrize("rows", [0, 700])

@@ -11,6 +11,8 @@ from mindling.train.hardware.processes import build_accelerator, joined
 from mindling.train.objectives import NextToken
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import PretrainOptions
+from mindling.train.options.facts import DataFacts, MachineKind, Origin
+from mindling.train.recipe import choose
 from mindling.train.update import WeightUpdater
 
 
@@ -23,14 +25,25 @@ MICRO_BATCHES = [Batch.of(group, 64) for group in GROUPS]
 COUNT = sum(len(batch.targets) for batch in MICRO_BATCHES)
 
 
+def recipe_of(options):
+    """What the standard recipe makes of these flags, on a large corpus."""
+    machine = MachineKind(dtype="float32" if options.dtype == "auto" else options.dtype)
+    return choose(options.filled(fit_to_data=False), DataFacts(bytes=1e9), machine, Origin())
+
+
+def standard(**settings):
+    return recipe_of(PretrainOptions(**settings))
+
+
 @contextmanager
 def updater_for(model, optimizer=None, optimizer_name="adamw", **settings):
     options = PretrainOptions(
         **{"accumulation_steps": len(MICRO_BATCHES), "dtype": "float32", "optimizer": optimizer_name} | settings
     )
+    recipe = recipe_of(options)
     with joined() as processes:
-        accelerator = build_accelerator(options, processes.device, [])
+        accelerator = build_accelerator(options, recipe, processes.device, [])
         updater = WeightUpdater(
-            accelerator, NextToken(model), optimizer or build_optimizer(model, options), options.grad_clip
+            accelerator, NextToken(model), optimizer or build_optimizer(model, recipe), options.grad_clip
         )
-        yield updater, Precision(accelerator, updater.prepared, options)
+        yield updater, Precision(accelerator, updater.prepared, options, recipe.dtype)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.program import clear_errors
 from mindling.sample import sample_rows
@@ -20,7 +19,6 @@ def distill(options: DistillOptions) -> Path:
     from mindling.train.data.rows.formats import holds_chats
     from mindling.train.objectives.distillation import Distillation
     from mindling.train.report.samples import reply_to_a_question, text_from_nothing
-    from mindling.train.run.choosing import with_length
     from mindling.train.run.folder import earlier_run
     from mindling.train.run.initial_model import load_teacher, student_of
     from mindling.train.run.main import run_stage
@@ -36,12 +34,12 @@ def distill(options: DistillOptions) -> Path:
             "The data holds chats, but the teacher has not learned to chat. Run `mindling sft` on the teacher first, "
             "or distill on text."
         )
-    if is_new and context < options.max_seq_len:
-        limit = f"The teacher knows only {context} positions"
-        if "max_seq_len" in options.given:
-            raise MindlingError(f"{limit}. Lower --max_seq_len to that, or leave it out.")
-        say(f"{limit}, so the run lowers --max_seq_len to that.")
-        options = with_length(options, context)
+    if is_new and context < (options.max_seq_len or 0) and "max_seq_len" in options.given:
+        raise MindlingError(
+            f"The teacher knows only {context} positions. Lower --max_seq_len to that, or leave it out."
+        )
+    if is_new and context < (options.max_seq_len or 0):  # The built-in sample's own length.
+        options = options.filled(max_seq_len=context)
 
     reverse = options.kl_direction == "reverse"
     stage = Stage(

@@ -46,9 +46,7 @@ def grpo(options: GRPOOptions) -> Path:
         rows=Tasks(rewards.needs_answer, bool(rewards.users), tools.descriptions, options.thinking),
         built_in_rows=lambda: sample_rows("grpo"),
         # The batches are not read from the file, but written by the model: see rollout/source.py.
-        source=lambda stream, objective: RolloutSource(
-            stream, objective.model, rewards, tools, options.filled(max_seq_len=stream.maker.max_seq_len)
-        ),
+        source=lambda stream, objective: RolloutSource(stream, objective.model, rewards, tools, options),
         held_out=RolloutSource.held_out,
         guard=RewardGuard,
         objective=lambda model: Policy(model, options, rewards.names),

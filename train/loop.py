@@ -65,7 +65,7 @@ class TrainingLoop:
             is_finite = self.evaluator.evaluate()
             if divergence := self.recovery.judge_held_out(is_finite, self.evaluator.count):
                 return divergence
-        elif self.evaluator.point_is_due():
+        if self.evaluator.point_is_due():
             self.evaluator.add_point()
         if self.progress.finished:
             return self.recovery.judge_final_weights()
@@ -73,4 +73,6 @@ class TrainingLoop:
             if divergence := self.recovery.judge_weights():
                 return divergence
             self.checkpointer.save()
+        elif self.checkpointer.extra_is_due():
+            self.checkpointer.save(is_extra=True)
         return None

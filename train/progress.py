@@ -1,4 +1,4 @@
-"""How far a run has come, in steps, epochs and seconds, and when it can afford to evaluate and to save."""
+"""How far a run has come, in steps, epochs, tokens and seconds. The seconds count only if the user has named a time."""
 
 import math
 import time
@@ -11,18 +11,18 @@ from typing import Any, Self
 
 from accelerate.utils import gather_object
 
+from mindling.clock import waking_seconds
 from mindling.train.data.batching.lanes import LanePosition
 from mindling.train.data.batching.source import DataPosition, GlobalBatch
 from mindling.train.objectives.base import Totals
-from mindling.train.optim.schedule import rate_factor, share_of_run
+from mindling.train.optim.schedule import rate_factor
 from mindling.train.options.groups import ScheduleOptions
+from mindling.train.recipe import Recipe
 
 USUAL_INTERVAL = 100
-# Of the training time. The points of the curve and the early checkpoints are made even if they cost more.
-EVALUATING_SHARE, SAVING_SHARE = 0.018, 0.01
 # For writing the results and drawing the curves.
 CLOSING_SECONDS = 4
-# For asking the finished model questions: a share of the training time, within limits in seconds.
+# For asking the finished model questions, under a time limit: a share of the training time, within limits in seconds.
 QUIZ_SHARE, SHORTEST_QUIZ, LONGEST_QUIZ = 0.05, 2, 60
 
 
@@ -47,8 +47,10 @@ class ResumeState:
     ranked_from_step: int = 0
     """Earlier evaluations were on other held-out rows, and cannot be compared with later ones."""
     tokens_by_source: list[int] = field(default_factory=list)
-    curve_stride: int | None = None
-    """The points of the curve are measured on one held-out row in this many."""
+    evaluated_count: int = 0
+    """What `whole_run` had counted at the latest evaluation."""
+    saved_step: int | None = None
+    """That of the latest regular checkpoint. Earlier releases made no other kind, and so do not say."""
     averaged_share: float = 0.0
     """How far the run had come when the average of the weights last took them in."""
 
@@ -61,6 +63,7 @@ class ResumeState:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         rest: dict[str, Any] = saved | {name: Totals(**saved[name]) for name in ("whole_run", "since_log")}
+        rest.pop("curve_stride", None)  # Only 0.1.0 had a use for it.
         lanes = [LanePosition(**lane) for lane in rest.pop("places")]
         data = DataPosition(
             lanes, rest.pop("window"), rest.pop("epoch"), rest.pop("epochs_done"), rest.pop("kept", None)
@@ -68,19 +71,38 @@ class ResumeState:
         return cls(data, **rest)
 
 
+@dataclass(frozen=True)
+class Deadline:
+    """When a run has to be over, with all that it does beside training."""
+
+    by_the_calendar: float
+    """--end_by, as a timestamp. It comes closer while the machine sleeps."""
+    by_the_waking_clock: float
+    """--within_minutes, which does not."""
+
+    @classmethod
+    def of(cls, options: ScheduleOptions) -> Self | None:
+        if not (options.end_by or options.within_minutes):
+            return None
+        end_by = datetime.fromisoformat(options.end_by).timestamp() if options.end_by else math.inf
+        return cls(end_by, waking_seconds() + 60 * (options.within_minutes or math.inf))
+
+    def seconds_left(self) -> float:
+        return min(self.by_the_calendar - time.time(), self.by_the_waking_clock - waking_seconds())
+
+
 class RunProgress:
     def __init__(
         self,
-        options: ScheduleOptions,
+        recipe: Recipe,
         state: ResumeState,
-        eval_interval: int | None = None,
-        save_interval: int | None = None,
+        patience: int | None = None,
+        deadline: Deadline | None = None,
         has_quiz: bool = False,
     ) -> None:
-        self.options, self.now, self.has_quiz = options, state, has_quiz
-        # Where the evaluations end the run, the clock must not decide when they happen.
-        self.evaluating = Pace(self, eval_interval or (USUAL_INTERVAL if options.patience else None), EVALUATING_SHARE)
-        self.saving = Pace(self, save_interval, SAVING_SHARE)
+        self.recipe, self.now, self.patience = recipe, state, patience
+        self.deadline, self.has_quiz = deadline, has_quiz
+        self.evaluating, self.saving = Stopwatch(), Stopwatch()
         self.stepped = self.epoch_ended = False
         """What the latest batch brought about."""
         self.tenths_before = 0
@@ -89,7 +111,7 @@ class RunProgress:
         self.seconds_here = 0.0
         """Of training since this process started."""
         self.seconds_allowed = math.inf
-        """Of training in all, as far as --end_by can be foreseen."""
+        """Of training in all, as far as the deadline can be foreseen."""
 
     @property
     def step(self) -> int:
@@ -97,7 +119,7 @@ class RunProgress:
 
     @property
     def share(self) -> float:
-        return self._share(self.now.step, self.now.data.epochs_done, self.now.seconds)
+        return self._share(self.now.step, self.now.data.epochs_done, self.now.tokens, self.now.seconds)
 
     @property
     def tenths(self) -> int:
@@ -114,19 +136,25 @@ class RunProgress:
     @property
     def _is_late_without_an_update(self) -> bool:
         """Under fp16 the first few are skipped, and a run without any would have no result."""
-        return self.step == 0 and share_of_run(self.options, 0, self.now.data.epochs_done, self.now.seconds) < 1
+        return self.step == 0 and self.recipe.share_of_run(0, self.now.data.epochs_done, 0, self.now.seconds) < 1
 
     @property
     def was_cut_short(self) -> bool:
-        """Whether the clock has ended the run before the epochs or the steps that it was given."""
-        return self.options.share_of_length(self.step, self.now.data.epochs_done) < 1 and not self.out_of_patience
+        """Whether the clock has ended the run before the epochs, the steps or the tokens that were planned."""
+        return self.share_of_plan < 1 and not self.out_of_patience
+
+    @property
+    def share_of_plan(self) -> float:
+        return self.recipe.share_of_plan(self.step, self.now.data.epochs_done, self.now.tokens)
 
     @property
     def out_of_patience(self) -> bool:
-        return self.options.patience is not None and self.now.evaluations_since_best >= self.options.patience
+        return self.patience is not None and self.now.evaluations_since_best >= self.patience
 
     @property
     def quiz_seconds(self) -> float:
+        if not (self.deadline or self.recipe.max_minutes):
+            return math.inf
         wanted = max(SHORTEST_QUIZ, QUIZ_SHARE * self.now.seconds, 2 * self.last_update_seconds)
         return min(wanted, LONGEST_QUIZ) if self.has_quiz else 0
 
@@ -137,8 +165,8 @@ class RunProgress:
         """The share of the peak learning rate for the update on `batch`."""
         # This update has not been timed yet, so it is expected to take as long as the last.
         step, seconds = self.step + 1, self.now.seconds + self.last_update_seconds
-        share = self._share(step, batch.position_after.epochs_done, seconds)
-        return rate_factor(self.options, step, share)
+        share = self._share(step, batch.position_after.epochs_done, self.now.tokens + batch.tokens, seconds)
+        return rate_factor(self.recipe, step, share)
 
     def advance(self, batch: GlobalBatch, sums: dict[str, float] | None) -> None:
         """Move past `batch`. It counts as a step only if its update was applied, and so has `sums`."""
@@ -158,20 +186,20 @@ class RunProgress:
         """Count the time inside as training. The first process's clock counts for all."""
         if self.stepped:
             self.tenths_before = self.tenths
-        if self.options.end_by:
-            left = datetime.fromisoformat(self.options.end_by).timestamp() - time.time() - CLOSING_SECONDS
+        if self.deadline:
+            left = self.deadline.seconds_left() - CLOSING_SECONDS
             # The run ends with an update, up to three evaluations, a quiz, a checkpoint and the saving of the model.
             left -= self.last_update_seconds + 3 * self.evaluating.last_seconds + self.quiz_seconds
             left -= 2 * self.saving.last_seconds
             self.seconds_allowed = self.now.seconds + gather_object([max(left, 1e-9)])[0]
-        started = time.perf_counter()
+        started = waking_seconds()
         yield
-        self.last_update_seconds = gather_object([time.perf_counter() - started])[0]
+        self.last_update_seconds = gather_object([waking_seconds() - started])[0]
         self.now.seconds += self.last_update_seconds
         self.seconds_here += self.last_update_seconds
 
-    def _share(self, steps: int, epochs: float, seconds: float) -> float:
-        return max(share_of_run(self.options, steps, epochs, seconds), min(1.0, seconds / self.seconds_allowed))
+    def _share(self, steps: int, epochs: float, tokens: int, seconds: float) -> float:
+        return max(self.recipe.share_of_run(steps, epochs, tokens, seconds), min(1.0, seconds / self.seconds_allowed))
 
     def state(self) -> dict[str, Any]:
         return self.now.to_json()
@@ -181,36 +209,13 @@ class RunProgress:
         self.tenths_before = self.tenths
 
 
-@dataclass
-class Pace:
-    """How often to evaluate, or to save. Where the flags leave that open: as often as the run can afford."""
+class Stopwatch:
+    """How long something took the last time. Only a deadline asks, so as to leave room for it once more."""
 
-    progress: RunProgress
-    interval: int | None
-    """In steps, if the user has set it."""
-    share: float
-    spent_seconds: float = 0.0
-    last_seconds: float = 0.0
-
-    def is_due(self) -> bool:
-        return self.progress.due(self.interval or USUAL_INTERVAL) and self.can_afford()
-
-    def can_afford(self) -> bool:
-        """Whether there is time to do it now, and once more at the end. The first process decides for all."""
-        if self.interval is not None:
-            return True
-        enough = self.spent_seconds + 2 * self.last_seconds <= self.share * self.progress.seconds_here
-        return bool(gather_object([enough])[0])
+    last_seconds = 0.0
 
     @contextmanager
-    def timed(self, is_typical: bool = True) -> Iterator[None]:
-        """Only a typical turn says how long the next will take."""
-        started = time.perf_counter()
+    def timed(self) -> Iterator[None]:
+        started = waking_seconds()
         yield
-        seconds = time.perf_counter() - started
-        self.spent_seconds += seconds
-        self.last_seconds = seconds if is_typical else self.last_seconds
-
-    def charge(self, seconds: float) -> None:
-        self.last_seconds += seconds
-        self.spent_seconds += seconds
+        self.last_seconds = waking_seconds() - started

@@ -14,7 +14,6 @@ from mindling.errors import MindlingError
 from mindling.program import parse_flags
 from mindling.text import counted
 from mindling.train.options.data import MixtureOptions
-from mindling.train.options.groups import BatchOptions
 
 if TYPE_CHECKING:
     from mindling.tokenizer.bpe import Tokenizer
@@ -63,7 +62,8 @@ def main(args: Sequence[str]) -> None:
     from mindling.train.data.rows.checking import check_sources
     from mindling.train.data.rows.formats import read_as
     from mindling.train.data.rows.held_out import validation_records
-    from mindling.train.data.rows.lengths import LONGEST_FITTED, needed_length, refuse_short_length
+    from mindling.train.data.rows.lengths import needed_length, refuse_short_length
+    from mindling.train.recipe import LONGEST_CONTEXT, STANDARD_CONTEXT
 
     given = Tokenizer.load(options.tokenizer) if options.tokenizer else None
     inputs = open_inputs(options.data_path, options, most_bytes=CONVERTED_BYTES if options.is_sampled else math.inf)
@@ -71,7 +71,7 @@ def main(args: Sequence[str]) -> None:
     if not any(reader.sample(1 << 20)):
         check_sources(reader)
     tokenizer = given or _quick_tokenizer(reader)
-    length = options.max_seq_len or min(max(BatchOptions.max_seq_len, needed_length(reader, tokenizer)), LONGEST_FITTED)
+    length = options.max_seq_len or min(max(STANDARD_CONTEXT, needed_length(reader, tokenizer)), LONGEST_CONTEXT)
     maker = BatchMaker(reader, tokenizer, options.batch_size, length)
     report = {"stage": stage} | build_report(maker, options)
     print(json.dumps(report) if options.json else "\n".join(report_lines(report, tokenizer)))

@@ -1,6 +1,5 @@
 """`mindling run`: do all the steps of a plan."""
 
-import time
 import tomllib
 from collections.abc import Sequence
 from contextlib import chdir
@@ -10,6 +9,7 @@ from typing import Any
 
 import tyro
 
+from mindling.clock import waking_seconds
 from mindling.commands import evaluate, export, push, synthesize, train_tokenizer
 from mindling.console import say, shell_command
 from mindling.errors import MindlingError
@@ -35,7 +35,7 @@ class Options:
     out_dir: Path | None = None
     """Overrides the plan's out_dir."""
     max_minutes: float | None = None
-    """Overrides the plan's budget: the minutes, by the wall clock, that its stages share."""
+    """Overrides the plan's budget: the minutes that its stages share. Sleep does not count."""
     redo: str | None = None
     """Run this step and those after it afresh. What they made before moves to earlier/."""
     dry_run: bool = False
@@ -45,7 +45,7 @@ class Options:
 
 
 def main(args: Sequence[str]) -> None:
-    options, started = parse_flags(Options, args, "mindling run"), time.monotonic()
+    options, started = parse_flags(Options, args, "mindling run"), waking_seconds()
     file = Path(options.plan).expanduser()
     if not file.is_file() and options.plan not in BUILT_IN:
         raise MindlingError(f"{options.plan} is neither a file nor a built-in plan ({', '.join(BUILT_IN)}).")
@@ -62,15 +62,20 @@ def main(args: Sequence[str]) -> None:
     with chdir(folder):  # A plan's paths are relative to it.
         plan = read_plan(file.name, content | given)
 
+        from mindling.plan.ledger import Ledger
         from mindling.plan.report import findings_of
         from mindling.plan.running import run_plan
         from mindling.train.report.verdict import read_verdict
 
         report = run_plan(plan, again, redo=options.redo, dry_run=options.dry_run, started=started)
         last = [step.result for step in plan.steps if step.trains and step.result][-1:]
+        cut_short = [name for name, entry in Ledger.open(plan.out_dir).steps.items() if entry.cut_short_by is not None]
         findings = [] if options.dry_run else [findings_of(step) for step in plan.steps if step.command == "eval"]
     if not options.dry_run:
-        say("\nThe plan has finished.")
+        if cut_short:
+            say(f"\nThe plan has run out of time, and has not finished [{'] and ['.join(cut_short)}].")
+        else:
+            say("\nThe plan has finished.")
         for model in last:
             if verdict := read_verdict(folder / model):
                 say("\n".join(verdict.sentences))

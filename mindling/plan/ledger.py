@@ -32,11 +32,11 @@ class Entry:
     finished: bool = False
     pushed_to: str | None = None
     seconds: float = 0.0
-    """By the wall clock, over all its starts."""
+    """Over all its starts, without the time that the machine slept."""
     max_minutes: float | None = None
     """Its share of the plan's budget, when it first started."""
     cut_short_by: float | None = None
-    """The plan's budget, if that ended the stage early. 0 if it left no time to speak of."""
+    """The plan's budget, if that ended the stage early. 0 if it left no time to speak of, or if end_by did."""
     hardware: str = ""
 
     @property

@@ -1,8 +1,6 @@
 """Running a plan: check it, do each step that has not been done, and write the report."""
 
 import math
-import time
-from datetime import datetime, timedelta
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from mindling.clock import waking_seconds
 from mindling.console import say
 from mindling.devices import choose_device, device_label
 from mindling.errors import DivergedError, MindlingError, StoppedError
@@ -20,7 +19,7 @@ from mindling.plan.checking import check_plan
 from mindling.plan.launching import run_step, wait_for_stage
 from mindling.plan.ledger import Entry, Ledger
 from mindling.plan.report import write_report
-from mindling.plan.state import note_end, note_start, review
+from mindling.plan.state import how_far_it_got, note_end, note_start, review
 from mindling.plan.steps import Plan, Step
 from mindling.text import counted, duration
 from mindling.train.data.rows.formats import holds_chats
@@ -33,8 +32,8 @@ MINUTES_IN_A_YEAR = 365 * 24 * 60
 
 
 def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool = False, started: float = 0) -> Path:
-    """Return the report. `command` is how the user runs this plan, and `started` is when, by `time.monotonic`."""
-    started = started or time.monotonic()
+    """Return the report. `command` is how the user runs this plan, and `started` is when, by `waking_seconds`."""
+    started = started or waking_seconds()
     names, report = [step.name for step in plan.steps], plan.out_dir / "report.html"
     if redo is not None and redo not in names:
         raise MindlingError(f"--redo {redo} is no step of {plan.name}. Its steps are {', '.join(names)}.")
@@ -61,14 +60,19 @@ def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool
     with held(plan.out_dir):
         ledger.set_aside(afresh)
         for number, step in enumerate(plan.steps, start=1):
-            done = "" if step in to_run or _is_to_be_pushed(step, ledger) else ", which has finished already"
-            say(f"\n== Step {number} of {len(names)}: {step.name}{done} ==")
+            if step in to_run or _is_to_be_pushed(step, ledger):
+                state = ""
+            elif ledger.steps[step.name].cut_short_by is None:
+                state = ", which has finished already"
+            else:
+                state = ", which was cut short"
+            say(f"\n== Step {number} of {len(names)}: {step.name}{state} ==")
             if step in to_run:
                 _run(plan, to_run[to_run.index(step) :], ledger, end, command)
             if _is_to_be_pushed(step, ledger):
                 _push(step, ledger, command)
-            if ledger.steps[step.name].cut_short_by:
-                say(f"The budget ended [{step.name}] early. With a higher max_minutes, it goes on from there.")
+            if remark := how_far_it_got(step, ledger.steps[step.name]):
+                say(remark)
         ledger.save()
         write_report(plan, ledger, report)
     return report
@@ -91,7 +95,7 @@ def _what_to_run(plan: Plan, ledger: Ledger, redone: list[Step]) -> tuple[list[S
         left = _seconds_left(plan, ledger, afresh)
         has_time = _seconds_for(to_run[to_run.index(step) :], entry, left) > OVERHEAD_SECONDS
         if checkpoint_folders(Path(str(step.result))) and (has_time or not entry.cut_short_by):
-            say(f"[{step.name}] was cut short by the budget. It goes on, and whatever was built on it is made again.")
+            say(f"[{step.name}] was cut short. It goes on, and whatever was built on it is made again.")
             entry.finished = False
         else:
             entry.cut_short_by = plan.settings.max_minutes
@@ -104,13 +108,13 @@ def _seconds_left(plan: Plan, ledger: Ledger, afresh: list[Step]) -> float:
 
 
 def _run(plan: Plan, remaining: list[Step], ledger: Ledger, end: float, command: str) -> None:
-    step, started, more = remaining[0], time.monotonic(), dict[str, Any]()
+    step, started, more = remaining[0], waking_seconds(), dict[str, Any]()
     seconds = _share(remaining, ledger.steps.get(step.name), end - started) if step.trains else math.inf
     entry = note_start(step, ledger)
     seconds_before = entry.seconds
 
     def note_time() -> None:
-        entry.seconds = seconds_before + time.monotonic() - started
+        entry.seconds = seconds_before + waking_seconds() - started
         ledger.save()
 
     if step.trains:
@@ -174,11 +178,12 @@ def _time_limits(step: Step, entry: Entry, seconds: float) -> dict[str, Any]:
     if math.isinf(seconds):
         # The share of an earlier budget would go on holding for a stage that has a length of its own.
         known = step.values.keys() | saved_settings(Path(str(step.result))).keys()
-        has_length = known & {"epochs", "max_steps"} and "max_minutes" not in step.values
+        has_length = known & {"epochs", "max_steps", "max_tokens"} and "max_minutes" not in step.values
         return {"max_minutes": MINUTES_IN_A_YEAR} if entry.max_minutes and has_length else {}
     seconds = max(seconds, 0)
     say(f"It has up to {duration(seconds)}.")
-    limits: dict[str, Any] = {"end_by": (datetime.now().astimezone() + timedelta(seconds=seconds)).isoformat()}
+    # The stage's own clock starts only once it has been launched.
+    limits = {"within_minutes": max(seconds - OVERHEAD_SECONDS / 2, 1e-3) / 60}
     # Pretraining goes over its data as often as the time allows. Fine-tuning keeps its length, lest it overfit.
     if step.command == "pretrain" and step.values.get("data_path") and "max_minutes" not in step.values:
         entry.max_minutes = max(entry.max_minutes or 0, (entry.seconds + max(seconds, 1)) / 60)

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from mindling.plan.checking import naming, open_data, saved_identity
 from mindling.plan.ledger import PLACES, Entry, Ledger, is_same_place, settings_of
 from mindling.plan.steps import Step
 from mindling.synthesize.folder import SUMMARY
+from mindling.text import share_or_times
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.checkpoint.files import newest_whole, read_state
 from mindling.train.data.files.hub import as_hub_path
@@ -22,9 +24,10 @@ from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.paths import list_files
 from mindling.train.data.rows.checking import reader_of
 from mindling.train.data.rows.formats import AnyText
-from mindling.train.options.groups import ScheduleOptions
+from mindling.train.options.length import Length
 from mindling.train.options.settings import options_from, saved_settings
-from mindling.train.progress import ResumeState, RunProgress
+from mindling.train.options.stored import with_recipes_named
+from mindling.train.progress import ResumeState
 from mindling.train.run.identity import CODE, INPUTS, MAY_CHANGE, code_files, data_digests, file_digests
 from mindling.train.run.migration import changes_in_files
 
@@ -50,13 +53,14 @@ def note_start(step: Step, ledger: Ledger) -> Entry:
 def note_end(step: Step, entry: Entry, budget: float | None) -> None:
     entry.inputs |= recorded_inputs(step)
     entry.finished, entry.digest, entry.cut_short_by = True, _digest_of_result(step), None
-    if (updates := _updates_if_cut_short(step)) is not None:
-        entry.cut_short_by = budget if updates > 1 else 0
+    if state := _state_if_cut_short(step):
+        entry.cut_short_by = budget if budget and state.step > 1 else 0
 
 
 def review(step: Step, ledger: Ledger, budget: float | None, redo_command: str) -> None:
     """An unfinished stage takes new values as `--resume` does. Any other change needs the user's word."""
     entry, is_in_place = ledger.steps[step.name], ledger.owns_result(step)
+    entry.settings = with_recipes_named(entry.settings, settings_of(step))
     say(f"Comparing [{step.name}] with what it was made from.")
     with naming(step):
         digest = _digest_of_result(step) if is_in_place else None
@@ -97,7 +101,7 @@ def _changed_flags(entry: Entry, now: dict[str, Any], compared: set[str]) -> dic
     return {
         key: f"{key} was {_shown(first)}, and is now {_shown(second)}"
         for key, (first, second) in values.items()
-        if not (is_same(key, first, second) or (entry.finished and key in ABOUT_THE_LOGS))
+        if not (is_same(key, first, second) or key == "end_by" or (entry.finished and key in ABOUT_THE_LOGS))
     }
 
 
@@ -132,15 +136,26 @@ def _digest_of_result(step: Step) -> str | None:
     return file_digest(file) if (file := _main_file(step)) and file.is_file() else None
 
 
-def _updates_if_cut_short(step: Step) -> int | None:
+def _state_if_cut_short(step: Step) -> ResumeState | None:
     """None unless a deadline has ended the stage before the length and the time that it was given itself."""
     if not (step.trains and step.result and (checkpoint := newest_whole(step.result, quiet=True))):
         return None
-    saved, limits = saved_settings(step.result), ("epochs", "max_steps", "max_minutes", "patience")
-    schedule = ScheduleOptions(**{key: saved[key] for key in limits if key in saved})
-    progress = RunProgress(schedule, ResumeState.from_json(read_state(checkpoint)["run"]))
-    had_its_time = "max_minutes" in step.values and progress.finished
-    return progress.step if progress.was_cut_short and not had_its_time else None
+    saved, now = saved_settings(step.result), ResumeState.from_json(read_state(checkpoint)["run"])
+    length, done = Length.of_run(saved), (now.step, now.data.epochs_done, now.tokens)
+    had_its_time = "max_minutes" in step.values and length.share_of_run(*done, now.seconds) >= 1
+    lost_patience = now.evaluations_since_best >= saved.get("patience", math.inf)
+    return None if length.share_of_plan(*done) >= 1 or had_its_time or lost_patience else now
+
+
+def how_far_it_got(step: Step, entry: Entry) -> str | None:
+    """For a stage that was cut short. Later steps may build on its model, but it has not finished."""
+    if entry.cut_short_by is None:
+        return None
+    state = _state_if_cut_short(step)
+    read = f", when it had read {share_or_times(state.data.epochs_done, 'its data')}" if state else ""
+    if entry.cut_short_by:
+        return f"The budget ended [{step.name}] early{read}. With a higher max_minutes, it goes on from there."
+    return f"Its end_by ended [{step.name}] early{read}. With a later one or none, it goes on from there."
 
 
 def recorded_inputs(step: Step) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mindling.errors import MindlingError
-from mindling.train.options import STAGE_OPTIONS
+from mindling.train.options import STAGE_OPTIONS, TrainOptions
 from mindling.train.options.bounds import Bounded, Count, Positive
-from mindling.train.options.settings import checked_values, read_config
+from mindling.train.options.settings import checked_values, is_built_in, read_configs
 
 LAUNCH_KEYS = ("launch_config", "num_processes")
 ON_THE_HUB, ON_MODELSCOPE = "hf://datasets/jingyaogong/", "ms://gongjy/"
@@ -135,7 +135,7 @@ def _step(plan: Plan, title: str, table: dict[str, Any], shared: dict[str, Any],
         raise MindlingError(f"{where} sets resume, which a plan does by itself. Leave it out.")
     values = checked_values(kind, table, where, command)
     if trains and "config" in values:
-        values = read_config(kind, values.pop("config")) | values
+        values = _with_config_files(kind, values)
     if command == "synthesize" and values.get("dry_run"):
         raise MindlingError(f"{where} sets dry_run. Leave it out: `mindling run --dry_run` counts the requests.")
     values = _with_data(plan, command, _with_inputs(plan, command, values))
@@ -144,6 +144,15 @@ def _step(plan: Plan, title: str, table: dict[str, Any], shared: dict[str, Any],
         values[key] = Path(values.get(key) or plan.out_dir / (f"{title}.json" if command == "eval" else name))
         values[key] = values[key].expanduser()
     return Step(title, command, kind, values, PlanSettings(**launch), values[key] if key else None)
+
+
+def _with_config_files(kind: type[TrainOptions], values: dict[str, Any]) -> dict[str, Any]:
+    """A file's values become the step's own. A built-in recipe stays a name, since a later release may improve it."""
+    names = values.pop("config")
+    from_configs, from_recipes = read_configs(kind, names)
+    from_files = {key: value for key, value in from_configs.items() if key not in from_recipes}
+    recipes = tuple(filter(is_built_in, names))
+    return from_files | values | ({"config": recipes} if recipes else {})
 
 
 def _with_inputs(plan: Plan, command: str, values: dict[str, Any]) -> dict[str, Any]:

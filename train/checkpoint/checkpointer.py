@@ -18,10 +18,12 @@ from mindling.train.checkpoint.files import Rollback, journal_path, read_rollbac
 from mindling.train.checkpoint.results import ModelWriter, result_step
 from mindling.train.checkpoint.tensors import Snapshots
 from mindling.train.hardware.processes import on_first_process
-from mindling.train.progress import USUAL_INTERVAL, Pace, RunProgress
+from mindling.train.progress import USUAL_INTERVAL, RunProgress
 from mindling.train.update import WeightUpdater
 
-LONGEST_UNSAVED_SECONDS = 600
+LONGEST_UNSAVED_SECONDS = 300
+# As a share of the steps so far. So a long run spends ever less of its time on saving.
+SMALLEST_GAP = 1 / 16
 
 
 class Resumable(Protocol):
@@ -34,7 +36,8 @@ class Resumable(Protocol):
 
 @dataclass
 class Checkpointer:
-    pace: Pace
+    interval: int | None
+    """In steps, if the user has set it."""
     keep: int
     folder: Path
     identity: dict[str, Any]
@@ -53,31 +56,44 @@ class Checkpointer:
         """On the first process, the write that is under way. Its result is the seconds that it took."""
         self.unconfirmed = False
         """On all processes: a write was started, and has not yet been seen to succeed."""
-        self.saved_step, self.saved_at_seconds = 0, 0.0
+        self.saved_at_seconds = 0.0
 
     def is_due(self) -> bool:
-        progress = self.progress
-        overdue = progress.seconds_here - self.saved_at_seconds > LONGEST_UNSAVED_SECONDS
-        # However costly saving is, a rollback or a kill then undoes at most half of what has been learned.
-        doubled = progress.step >= 2 * self.saved_step and (progress.step >= USUAL_INTERVAL or progress.tenths > 0)
-        return self.pace.is_due() or (self.pace.interval is None and progress.stepped and (overdue or doubled))
+        """Regular checkpoints go by steps, so that a rollback finds the same ones on any machine."""
+        progress, step = self.progress, self.progress.step
+        if self.interval is not None:
+            return progress.due(self.interval)
+        saved_step = progress.now.saved_step or 0
+        # Even in a short run, a rollback then undoes at most half of what has been learned.
+        has_doubled = step >= 2 * saved_step and (step >= USUAL_INTERVAL or progress.tenths > 0)
+        is_far_enough = step - saved_step >= SMALLEST_GAP * step
+        return (progress.stepped and has_doubled) or (progress.due(USUAL_INTERVAL) and is_far_enough)
 
-    def save(self) -> None:
-        """Take a snapshot and start writing it, unless this step is saved already or its weights are unsound."""
+    def extra_is_due(self) -> bool:
+        unsaved_seconds = self.progress.seconds_here - self.saved_at_seconds
+        return self.interval is None and self.progress.stepped and unsaved_seconds > LONGEST_UNSAVED_SECONDS
+
+    def save(self, is_extra: bool = False) -> None:
+        """Take a snapshot and start writing it, unless this step is saved already or its weights are unsound.
+
+        An extra checkpoint is one that the clock or a Ctrl-C has asked for. It serves only to resume from. No rollback
+        goes to it and no regular one makes room for it, so it cannot change the course of the run.
+        """
 
         def start() -> None:
             if not self.path(self.progress.step).exists() and self.weights_are_finite():
-                self._start_writing(self.trusted_step(self.progress.step))
+                self._start_writing(self.trusted_step(self.progress.step), is_extra)
 
         self.wait()
-        with self.pace.timed(), self.updater.parallelism.gathered():
+        if not is_extra:
+            self.progress.now.saved_step = self.progress.step
+        with self.progress.saving.timed(), self.updater.parallelism.gathered():
             on_first_process(start)
         self.unconfirmed, self.saved_at_seconds = True, self.progress.seconds_here
-        self.saved_step = self.progress.step
 
     def save_and_wait(self) -> int:
-        """Return the step of the newest checkpoint."""
-        self.save()
+        """For a run that has to stop. Returns the step of the newest checkpoint."""
+        self.save(is_extra=True)
         self.wait()
         return on_first_process(lambda: checkpoint_step(checkpoint_folders(self.folder)[-1]))
 
@@ -89,12 +105,12 @@ class Checkpointer:
         """Until the write that is under way has ended. If it failed, all processes raise its error."""
         if self.unconfirmed:
             self.unconfirmed, writing, self.writing = False, self.writing, None
-            # The loop went on meanwhile, but had to share the processor, so half of the time counts.
-            self.pace.charge(on_first_process(lambda: writing.result() if writing else 0.0) / 2)
+            self.progress.saving.last_seconds += on_first_process(lambda: writing.result() if writing else 0.0)
 
     def finish(self) -> None:
         """The checkpoint that says "finished" comes after the results, so that it vouches for them."""
         self.wait()
+        self.progress.now.saved_step = self.progress.step
         with self.updater.parallelism.gathered():
             on_first_process(lambda: self._start_writing(trusted_step=self.progress.step))
         self.unconfirmed = True
@@ -141,7 +157,8 @@ class Checkpointer:
         self.average.restore(tensors.read_average(checkpoint))
         for name, part in self.parts.items():
             part.restore(saved[name])
-        self.saved_step = self.progress.step
+        if self.progress.now.saved_step is None:
+            self.progress.now.saved_step = self.progress.step
         self.discard_after(self.progress.step)
         rollback = on_first_process(lambda: read_rollback(self.folder))
         if rollback is not None and rollback.came_after(saved):
@@ -151,7 +168,7 @@ class Checkpointer:
         on_first_process(lambda: files.prune(self.folder, self.keep, trusted_step, ranked_from))
         return None
 
-    def _start_writing(self, trusted_step: int) -> None:
+    def _start_writing(self, trusted_step: int, is_extra: bool = False) -> None:
         now, optimizer = self.progress.now, self.updater.optimizer
         training = tensors.live_training_tensors(self.writer.model, optimizer, self.average.so_far)
         model_files = self.snapshots.take(self.writer.tensor_files() | {TENSORS: training})
@@ -163,7 +180,7 @@ class Checkpointer:
         def write() -> float:
             started = time.perf_counter()
             write_model = partial(self.writer.write_into_checkpoint, files=model_files, record=record)
-            files.write_checkpoint(folder, write_model, training_tensors, state, score)
+            files.write_checkpoint(folder, write_model, training_tensors, state, score, is_extra)
             journal_path(self.folder).unlink(missing_ok=True)
             files.prune(self.folder, self.keep, trusted_step, ranked_from)
             return time.perf_counter() - started

@@ -31,12 +31,14 @@ def write_checkpoint(
     tensors: dict[str, torch.Tensor],
     state: Mapping[str, Any],
     val_loss: float | None,
+    is_extra: bool = False,
 ) -> None:
     with atomic_write(folder, make_room=discard) as aside:
         write_model(aside)
         save_tensors(tensors, aside / TENSORS)
         write_json(aside / STATE, state)
-        write_json(aside / MANIFEST, {"format_version": FORMAT_VERSION, "val_loss": val_loss, "files": digests(aside)})
+        about = {"format_version": FORMAT_VERSION, "val_loss": val_loss, "is_extra": is_extra}
+        write_json(aside / MANIFEST, about | {"files": digests(aside)})
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -57,7 +59,12 @@ def newest_whole(run: Path, quiet: bool = False) -> Path | None:
 
 
 def whole_steps(run: Path) -> list[int]:
-    return [checkpoint_step(folder) for folder in checkpoint_folders(run) if _is_whole(folder)]
+    """Those that a rollback may go to."""
+    return [checkpoint_step(folder) for folder in _regular_folders(run) if _is_whole(folder)]
+
+
+def _regular_folders(run: Path) -> list[Path]:
+    return [folder for folder in checkpoint_folders(run) if not read_manifest(folder).get("is_extra")]
 
 
 def _is_whole(folder: Path, quiet: bool = False) -> bool:
@@ -76,15 +83,16 @@ LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def prune(run: Path, keep: int, trusted_step: int, ranked_from_step: int = 0) -> None:
-    """Keep the newest few, the best, and the newest that is known to be good."""
-    folders = checkpoint_folders(run)
-    trusted = [folder for folder in folders if checkpoint_step(folder) <= trusted_step]
-    for folder in sorted(set(folders) - {*folders[-keep:], best_checkpoint(run, ranked_from_step), *trusted[-1:]}):
+    """Keep the newest few, the best, and the newest that is known to be good. Of extra ones, only the last."""
+    folders, regular = checkpoint_folders(run), _regular_folders(run)
+    trusted = [folder for folder in regular if checkpoint_step(folder) <= trusted_step]
+    kept = {*folders[-1:], *regular[-keep:], best_checkpoint(run, ranked_from_step), *trusted[-1:]}
+    for folder in sorted(set(folders) - kept):
         discard(folder)
 
 
 def best_checkpoint(run: Path, from_step: int) -> Path | None:
-    folders = [folder for folder in checkpoint_folders(run) if checkpoint_step(folder) >= from_step]
+    folders = [folder for folder in _regular_folders(run) if checkpoint_step(folder) >= from_step]
     scores = {folder: read_manifest(folder).get("val_loss") for folder in folders}
     evaluated = {folder: score for folder, score in scores.items() if isinstance(score, int | float)}
     return min(evaluated, key=evaluated.__getitem__, default=None)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from mindling.errors import MindlingError
 from mindling.train.options import TrainOptions
+from mindling.train.recipe import Recipe
 
 OTHER_CONFIGS = "Use accelerate_configs/multi_gpu.yaml or deepspeed_zero2.yaml."
 
@@ -158,13 +159,13 @@ def refuse_unsupported_zero(options: TrainOptions) -> None:
         raise MindlingError("DeepSpeed is not installed. Run `pip install deepspeed`.")
 
 
-def zero2_plugin(options: TrainOptions, device: torch.device) -> DeepSpeedPlugin:
+def zero2_plugin(options: TrainOptions, recipe: Recipe, device: torch.device) -> DeepSpeedPlugin:
     if device.type == "cpu":
         # An optional shortcut between CPU processes, which takes minutes to compile.
         backend: Any = importlib.import_module("deepspeed.comm.torch")
         backend.build_shm_op = lambda: None
     float16 = {
-        "enabled": options.dtype == "float16",
+        "enabled": recipe.dtype == "float16",
         "loss_scale": options.fixed_loss_scale or 0,
         "initial_scale_power": round(math.log2(options.loss_scale)),
         "loss_scale_window": options.loss_scale_interval,
@@ -172,12 +173,12 @@ def zero2_plugin(options: TrainOptions, device: torch.device) -> DeepSpeedPlugin
     }
     config = {
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 50_000_000},
-        "train_micro_batch_size_per_gpu": options.batch_size,
-        "gradient_accumulation_steps": options.accumulation_steps,
+        "train_micro_batch_size_per_gpu": recipe.batch_size,
+        "gradient_accumulation_steps": recipe.accumulation_steps,
         # Under DeepSpeed, `clip_grad_norm_` only reports the norm. This is what clips.
         "gradient_clipping": options.grad_clip,
         "fp16": float16,
-        "bf16": {"enabled": options.dtype == "bfloat16"},
+        "bf16": {"enabled": recipe.dtype == "bfloat16"},
     }
     # The launcher lists here what its file has set, and the plugin would refuse a config beside those.
     os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)

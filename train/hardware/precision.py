@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from mindling.errors import MindlingError
-from mindling.train.hardware import cpu, speed
+from mindling.train.hardware import cpu
 from mindling.train.hardware.deepspeed import parallelism_of
 from mindling.train.options.groups import PrecisionOptions
 
@@ -35,11 +35,14 @@ def choose_dtype(requested: str, device: torch.device, width: int = 0) -> str:
 
 
 def _suited_dtype(device: torch.device, width: int) -> str:
-    if device.type == "cpu" and width >= NARROWEST_FOR_CPU_BF16 and cpu.has_native_bf16():
-        # The instructions may be there and torch's build still not use them.
-        half, full = (speed.products_per_second(width, dtype, device) for dtype in ("bfloat16", "float32"))
-        return "bfloat16" if half > 1.3 * full else "float32"
+    # The instructions may be there, and torch's build still have no kernels that use them.
+    if device.type == "cpu" and width >= NARROWEST_FOR_CPU_BF16 and cpu.has_native_bf16() and _has_bf16_kernels():
+        return "bfloat16"
     return SUITED_DTYPES[device.type]
+
+
+def _has_bf16_kernels() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def scaler_settings(options: PrecisionOptions) -> dict[str, Any]:
@@ -54,8 +57,8 @@ def scaler_settings(options: PrecisionOptions) -> dict[str, Any]:
 class Precision:
     """The precision that a run is in now, which the guard may have changed from the one it began in."""
 
-    def __init__(self, accelerator: Accelerator, prepared: nn.Module, options: PrecisionOptions) -> None:
-        self.accelerator, self.prepared, self.dtype = accelerator, prepared, options.dtype
+    def __init__(self, accelerator: Accelerator, prepared: nn.Module, options: PrecisionOptions, dtype: str) -> None:
+        self.accelerator, self.prepared, self.dtype = accelerator, prepared, dtype
         self.parallelism, self.scale_is_fixed = parallelism_of(accelerator), False
         if options.fixed_loss_scale is not None:
             self.fix_scale(options.fixed_loss_scale)

@@ -21,6 +21,7 @@ from mindling.errors import MindlingError
 from mindling.train.hardware.deepspeed import OTHER_CONFIGS, refuse_unsupported_zero, zero2_plugin
 from mindling.train.hardware.precision import MIXED_PRECISION, scaler_settings
 from mindling.train.options import TrainOptions
+from mindling.train.recipe import Recipe
 
 Result = TypeVar("Result")
 
@@ -70,17 +71,16 @@ def on_first_process(action: Callable[[], Result]) -> Result:
     return result  # type: ignore[no-any-return]
 
 
-def build_accelerator(options: TrainOptions, device: torch.device, log_with: list[Any]) -> Accelerator:
-    assert options.accumulation_steps is not None
+def build_accelerator(options: TrainOptions, recipe: Recipe, device: torch.device, log_with: list[Any]) -> Accelerator:
     if device.type == "cuda":
         # cuDNN's attention makes a plan for every new shape, which can take a second. The flash kernel needs none.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    plugin = zero2_plugin(options, device) if launched_with("DEEPSPEED") else None
+    plugin = zero2_plugin(options, recipe, device) if launched_with("DEEPSPEED") else None
     on_cpu = device.type == "cpu" and plugin is None  # With `cpu=True`, Accelerate would drop DeepSpeed without a word.
     accelerator = Accelerator(
-        mixed_precision=MIXED_PRECISION[options.dtype],
+        mixed_precision=MIXED_PRECISION[recipe.dtype],
         # The plain `gradient_accumulation_steps` argument would lose to a stray environment variable.
-        gradient_accumulation_plugin=GradientAccumulationPlugin(options.accumulation_steps, sync_with_dataloader=False),
+        gradient_accumulation_plugin=GradientAccumulationPlugin(recipe.accumulation_steps, sync_with_dataloader=False),
         kwargs_handlers=[
             GradScalerKwargs(**scaler_settings(options)),
             DistributedDataParallelKwargs(gradient_as_bucket_view=True),
@@ -90,7 +90,7 @@ def build_accelerator(options: TrainOptions, device: torch.device, log_with: lis
         cpu=on_cpu,
         deepspeed_plugin=plugin,
     )
-    if options.dtype == "float16" and on_cpu:
+    if recipe.dtype == "float16" and on_cpu:
         # On a CPU, Accelerate would report fp16 and run fp32.
         accelerator.native_amp = True
         accelerator.scaler = torch.amp.GradScaler("cpu", **scaler_settings(options))

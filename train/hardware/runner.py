@@ -17,7 +17,7 @@ from mindling.train.hardware.fast_path import FastPath
 from mindling.train.hardware.graphs import ForwardBackward, Shapes
 from mindling.train.hardware.memory import activation_bytes, free_cached_memory, is_out_of_memory, usable_bytes
 from mindling.train.objectives import Objective
-from mindling.train.options.groups import BatchOptions
+from mindling.train.recipe import Recipe
 
 Result = TypeVar("Result")
 
@@ -60,7 +60,7 @@ class MicroBatchRunner:
         """Whether gradients have to be zeroed where they are, because a CUDA graph has their addresses."""
         return self.fast_path is not None and self.fast_path.graphs is not None
 
-    def fit_memory(self, sizes: BatchOptions) -> None:
+    def fit_memory(self, sizes: Recipe) -> None:
         """A machine that swaps gives no error to recover from, so there the pieces are chosen beforehand."""
         accelerator, model = self.accelerator, self.objective.model
         room = usable_bytes(accelerator.device)
@@ -76,7 +76,7 @@ class MicroBatchRunner:
         if self.pieces > 1:
             say(f"Each micro-batch runs in {self.pieces} pieces, to fit this machine's memory. The update is the same.")
 
-    def speed_up(self, sample: Batch, sizes: BatchOptions, *, compile: bool, cuda_graphs: bool) -> None:
+    def speed_up(self, sample: Batch, sizes: Recipe, *, compile: bool, cuda_graphs: bool) -> None:
         """Set the fast path up now, so that the clock of the run counts training alone."""
         is_sharded = parallelism_of(self.accelerator).is_sharded
         if why := "sharded gradients cannot be checked" if is_sharded else self.objective.why_no_fast_path:

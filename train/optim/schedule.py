@@ -4,31 +4,25 @@ import math
 
 from torch.optim import Optimizer
 
-from mindling.train.options.groups import ScheduleOptions
+from mindling.train.recipe import Recipe
 
 
-def share_of_run(options: ScheduleOptions, steps: int, epochs: float, seconds: float) -> float:
-    """From 0 to 1. The first limit that is reached ends the run."""
-    limits = [(steps, options.max_steps), (epochs, options.epoch_limit), (seconds / 60, options.max_minutes)]
-    return min(1.0, max(done / limit for done, limit in limits if limit is not None))
-
-
-def rate_factor(options: ScheduleOptions, step: int, progress: float) -> float:
+def rate_factor(recipe: Recipe, step: int, progress: float) -> float:
     """The share of the peak rate for update number `step`, which brings the run to `progress`.
 
     The rate rises at first, because the optimizer's averages are still poor and large steps would blow the run up.
     It falls at the end, so that the noise of single batches settles out of the weights.
     """
-    if options.warmup_steps and step <= options.warmup_steps:
-        return step / options.warmup_steps
-    warmup = options.warmup_fraction if options.warmup_steps is None else progress * options.warmup_steps / step
+    if recipe.warmup_steps and step <= recipe.warmup_steps:
+        return step / recipe.warmup_steps
+    warmup = recipe.warmup_fraction if recipe.warmup_steps is None else progress * recipe.warmup_steps / step
     if warmup and progress <= warmup:
         return progress / warmup
-    if options.schedule == "cosine":
+    if recipe.schedule == "cosine":
         height = (1 + math.cos(math.pi * (progress - warmup) / (1 - warmup))) / 2
     else:
-        height = min(1.0, (1 - progress) / min(options.decay_fraction, 1 - warmup))
-    return options.final_lr_fraction + (1 - options.final_lr_fraction) * height
+        height = min(1.0, (1 - progress) / min(recipe.decay_fraction, 1 - warmup))
+    return recipe.final_lr_fraction + (1 - recipe.final_lr_fraction) * height
 
 
 def set_rate(optimizer: Optimizer, factor: float) -> None:

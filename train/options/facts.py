@@ -1,48 +1,66 @@
-"""What is known of the data and the machine when a run's open settings are chosen. `run/choosing.py` measures it."""
+"""All that a recipe is chosen from, beside what the user gave. `run/choosing.py` finds these facts out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from mindling.model.config import ModelConfig
-
-# A token takes two operations for each weight in the forward pass, and four in the backward pass.
-OPERATIONS_A_WEIGHT = 6
-# At this width, half of the time goes to matrix products. Half precision speeds those up, and not the rest.
-HALF_SPEED_WIDTHS = {"float32": 180, "float16": 400, "bfloat16": 400}
 
 
 @dataclass(frozen=True)
 class DataFacts:
-    """Of one epoch, judging by a sample."""
+    """Of one pass over the data, judging by a sample that is always the same."""
 
     bytes: float
     rows: float = 1
     tokens: float | None = None
-    """Unknown until there is a tokenizer."""
+    """None for as long as there is no tokenizer."""
     has_split: bool = False
     """Whether the data comes with a validation split."""
     wide_characters: int = 0
     """How many different characters of several bytes, such as Chinese ones, come up often."""
     reworded_share: float = 0.0
     """Of chats, those that are one of several wordings of a question."""
+    needed_length: int = 0
+    """The positions that nearly every chat fits into. Text can be split anywhere, and so needs none."""
 
 
 @dataclass(frozen=True)
-class MachineFacts:
-    device: str
-    processes: int
-    dtype: str
+class MachineKind:
+    """These are read, and never timed. So they are the same whether the machine is idle or busy."""
+
+    device: str = "cpu"
+    processes: int = 1
+    dtype: str = "float32"
     """--dtype, or with `auto` the one that suits the device."""
-    threads: int
+    threads: int = 1
     """This process's share of the cores."""
-    tokenizer_threads: int
-    products_per_second: float
-    """Operations in bare matrix products, on one process."""
-    seconds: float | None = None
-    """What --max_minutes and --end_by leave for training."""
+    tokenizer_threads: int = 1
     can_use_muon: bool = True
 
 
-def tokens_per_second(shape: ModelConfig, machine: MachineFacts) -> float:
-    """An estimate for all processes together, good to about a third."""
-    share = shape.hidden_size / (shape.hidden_size + HALF_SPEED_WIDTHS[machine.dtype])
-    return machine.processes * machine.products_per_second * share / (OPERATIONS_A_WEIGHT * shape.active_weights)
+@dataclass(frozen=True)
+class TimeLimit:
+    """Only a run whose user has named a time has one."""
+
+    seconds: float
+    """What is left for training."""
+    products_per_second: float
+    """The measured speed of bare matrix products on one process, in operations."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The weights that a run starts from."""
+
+    shape: ModelConfig | None = None
+    """None for a new model."""
+    vocab_size: int | None = None
+    """Of the tokenizer, unless the run has to train one."""
+    longest_context: int | None = None
+    """A limit of the stage's own, such as its teacher's context."""
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    """The settings with which Mindling pretrained the model. Empty for a model from elsewhere."""
+    trained_tokens: int = 0
+    passes: float = 0.0
+    """How often the model has read this very text already."""

@@ -1,5 +1,6 @@
 """A stage's command line. tyro parses it and writes its `--help`, from a copy of the options that has no defaults."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, fields, make_dataclass
@@ -9,12 +10,17 @@ from typing import Annotated, Any, get_type_hints
 import tyro
 from docstring_parser import parse_from_object
 
+from mindling.errors import MindlingError
 from mindling.program import parse_flags
 from mindling.train.options.stages import TrainOptions
+from mindling.train.options.stored import REMOVED
 
 
 def typed_flags(kind: type[TrainOptions], args: Sequence[str] | None) -> dict[str, Any]:
     """Only those that were typed. One with its default value is among them, since it has to win over a recipe."""
+    for word in sys.argv[1:] if args is None else args:
+        if word.startswith("--") and (name := word[2:].partition("=")[0].replace("-", "_")) in REMOVED:
+            raise MindlingError(f"--{name} is gone. {REMOVED[name]}")
     hashable: type = kind
     sections = asdict(parse_flags(_in_sections(hashable), args, f"mindling {kind.stage}")).values()
     return {name: value for section in sections for name, value in section.items() if value is not None}

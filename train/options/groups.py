@@ -1,4 +1,4 @@
-"""The flags of a run, in groups. Each part of the trainer is given the group that it uses."""
+"""The flags of a run, in groups. A setting that train/recipe.py chooses is None here, unless someone has given it."""
 
 import time
 from dataclasses import dataclass
@@ -25,15 +25,6 @@ from mindling.train.options.bounds import (
 
 # Each optimizer's usual rate, as a multiple of AdamW's: they scale their steps differently.
 RATE_FACTORS = {"adamw": 1.0, "muon": 10.0, "lion": 0.3, "adafactor": 20.0}
-Fittable = Literal[
-    "batch_size",
-    "accumulation_steps",
-    "learning_rate",
-    "embedding_lr_factor",
-    "warmup_fraction",
-    "muon_momentum",
-    "weight_decay",
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,18 +33,18 @@ class RunOptions(Bounded):
 
     val_path: str | None = None
     """Held-out data. Without it, a small share of the training data is set aside."""
-    val_fraction: ShareBelowOne = 0.02
-    """The share to set aside, up to about 400 kB. 0 trains on everything, as SFT does with under 1,000 chats."""
+    val_fraction: ShareBelowOne | None = None
+    """The share to set aside, up to about 400 kB. By default 0.02, in GRPO 0.1, and none of under 1,000 chats."""
     out_dir: Path | None = None
     """The run folder. By default, a new one under runs/."""
     resume: bool = False
     """Continue from the newest whole checkpoint, with the run's own settings as the defaults."""
     data_was_mended: bool = False
     """With --resume, go on although the data has been edited, in a new order of it."""
-    config: str | None = None
-    """A TOML file of these settings, or the name of a built-in recipe such as `fast`. Flags override it."""
+    config: tuple[str, ...] = ()
+    """TOML files of these settings, or built-in recipes such as `minimind`. A later one wins, and so do flags."""
     fit_to_data: bool = True
-    """On small data, or in little time, choose the shape, the epochs and the rest that is left open to suit."""
+    """Suit whatever is left open to the data. Without it, that takes the standard recipe's values."""
     model: str | None = None
     """Weights to start from: a run folder, a checkpoint, a model folder or a Hub id."""
     tokenizer: str | None = None
@@ -70,16 +61,12 @@ class RunOptions(Bounded):
 class BatchOptions(Bounded):
     """The size of an update."""
 
-    max_seq_len: Length = 512
-    """Positions in one sequence. Unless it is given, it is lowered for a small model and raised for long chats."""
-    batch_size: Count = 16
-    """A micro-batch holds at most this many times max_seq_len positions, so short texts come in more rows."""
+    max_seq_len: Length | None = None
+    """Positions in one sequence. By default 512, but fewer for a small model and more for long chats."""
+    batch_size: Count | None = None
+    """A micro-batch holds at most this many times max_seq_len positions. By default 16, or fewer in a short run."""
     accumulation_steps: Count | None = None
-    """Micro-batches in an update, on each process. By default 4, shared among the processes."""
-    min_updates: CountOrZero | None = None
-    """If the epochs would make fewer updates than this, make them smaller. By default 200, unless a size is given."""
-    fit: tuple[Fittable, ...] = ()
-    """Settings to work out from the run's length and the model's width. One that is set by name is left as set."""
+    """Micro-batches in an update, on each process. By default as many as suit the length of the run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,25 +74,29 @@ class ScheduleOptions(Bounded):
     """The length of a run, and the course of its learning rate."""
 
     epochs: Positive | None = None
-    """Passes over the data. By default as many as suit small data; else 1, or what max_steps or max_minutes take."""
+    """Passes over the data. By default one over large data, and more over small data."""
     max_steps: Count | None = None
     """End after this many updates."""
+    max_tokens: Count | None = None
+    """End after this many trained tokens."""
     max_minutes: Positive | None = None
-    """End after this much training time. The learning rate then follows the clock."""
+    """End after this much training time, in which sleep does not count. The learning rate then follows the clock."""
+    within_minutes: Positive | None = None
+    """Finish in this much time, with start-up and saving but without sleep. A plan's budget sets it for each stage."""
     end_by: str | None = None
     """Finish by this time, such as 2030-01-31T07:00, even if the run is not through. The rate anneals in time."""
     patience: Count | None = None
     """End after this many evaluations in a row without a better held-out figure."""
-    schedule: Literal["cosine", "flat"] = "cosine"
-    """After the warm-up: a cosine, or a flat rate that ends in a linear decay."""
-    warmup_fraction: ShareBelowOne = 0.1
-    """The share of the run over which the rate rises."""
+    schedule: Literal["cosine", "flat"] | None = None
+    """After the warm-up: a cosine, or as in pretraining by default, a flat rate that ends in a linear decay."""
+    warmup_fraction: ShareBelowOne | None = None
+    """The share of the run over which the rate rises. By default 0.1, or mostly less with Muon."""
     warmup_steps: CountOrZero | None = None
     """A warm-up in steps, instead of warmup_fraction."""
-    decay_fraction: ShareAboveZero = 0.5
-    """The share of the run over which the flat schedule decays."""
-    final_lr_fraction: Share = 0.1
-    """The last rate, as a share of the peak."""
+    decay_fraction: ShareAboveZero | None = None
+    """The share of the run over which the flat schedule decays. By default 0.6."""
+    final_lr_fraction: Share | None = None
+    """The last rate, as a share of the peak. By default 0.1 after a cosine, and 0.02 after a flat rate."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,15 +112,6 @@ class ScheduleOptions(Bounded):
         if self.end_by and datetime.fromisoformat(self.end_by).timestamp() < time.time() - 3600:
             raise MindlingError(f"--end_by {self.end_by} has passed: it is now {datetime.now():%Y-%m-%dT%H:%M}.")
 
-    @property
-    def epoch_limit(self) -> float | None:
-        return self.epochs or (None if self.max_steps or self.max_minutes else 1)
-
-    def share_of_length(self, steps: int, epochs: float) -> float:
-        """Of the steps or the epochs that the run was given. 1 if it was given only a time."""
-        lengths = [(steps, self.max_steps), (epochs, self.epoch_limit)]
-        return max((done / limit for done, limit in lengths if limit), default=1.0)
-
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Bounded):
@@ -138,38 +120,33 @@ class OptimizerOptions(Bounded):
     default_rate: ClassVar[float]
     """The stage's peak rate for AdamW, on all the weights of the standard model."""
 
-    optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adamw"
-    """The update rule. Pretraining on small data takes muon, unless learning_rate is given."""
+    optimizer: Literal["adamw", "muon", "lion", "adafactor"] | None = None
+    """The update rule. By default muon in pretraining, and adamw in the other stages."""
     learning_rate: Positive | None = None
     """The peak rate. For AdamW on 26m: 1e-3 in pretraining, 1e-4 in SFT, 2e-5 in DPO and GRPO; tenfold with LoRA."""
-    embedding_lr_factor: Positive = 1.0
+    embedding_lr_factor: Positive | None = None
     """The rate of embeddings and norms, as a multiple of learning_rate."""
-    weight_decay: NonNegative = 0.1
-    """For the blocks' matrices. Norms have none."""
-    embedding_decay: NonNegative = 0.0
+    weight_decay: NonNegative | None = None
+    """For the blocks' matrices. Norms have none. The standard is 0.1, and pretraining suits it to the text."""
+    embedding_decay: NonNegative | None = None
     """The weight decay of the embedding."""
-    dropout: ShareBelowOne = 0.0
+    dropout: ShareBelowOne | None = None
     """In training, set this share of each block's outputs to zero at random. The saved model has no dropout."""
-    beta1: ShareBelowOne = 0.9
-    """How slowly the mean gradient changes."""
+    beta1: ShareBelowOne | None = None
+    """How slowly the mean gradient changes. By default 0.9, or 0.8 with Muon."""
     beta2: ShareBelowOne | None = None
     """How slowly the mean squared gradient changes; for Lion, the momentum. 0.95, or more for small AdamW updates."""
-    eps: Positive = 1e-8
-    """Keeps AdamW's division finite."""
-    muon_momentum: ShareBelowOne = 0.95
-    """How slowly Muon's momentum changes."""
+    eps: Positive | None = None
+    """Keeps AdamW's division finite. By default 1e-8."""
+    muon_momentum: ShareBelowOne | None = None
+    """How slowly Muon's momentum changes. By default from 0.85 in a short run to 0.95 in a long one."""
     grad_clip: Positive = 1.0
     """The largest norm that an update's gradient may have."""
     router_aux_loss_coef: NonNegative = 0.01
     """With experts, the weight of the loss that keeps all of them in use."""
 
-    @property
-    def usual_rate(self) -> float:
-        return self.default_rate * RATE_FACTORS[self.optimizer]
-
-    @property
-    def peak_rate(self) -> float:
-        return round(self.usual_rate, 12) if self.learning_rate is None else self.learning_rate
+    def usual_rate(self, optimizer: str) -> float:
+        return self.default_rate * RATE_FACTORS[optimizer]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,7 +193,7 @@ class ReportOptions(Bounded):
     log_interval: Count = 10
     """Steps between rows of metrics.jsonl."""
     eval_interval: Count | None = None
-    """Steps between evaluations. By default each tenth of the run, and every 100 steps if that is cheap."""
+    """Steps between evaluations. By default each tenth of the run, and more often in a long one."""
     sample_prompts: tuple[str, ...] = ()
     """What the samples at each evaluation answer, or in pretraining continue. They are kept in samples.jsonl."""
     use_wandb: bool = False
@@ -234,7 +211,7 @@ class CheckpointOptions(Bounded):
     """Saving."""
 
     save_interval: Count | None = None
-    """Steps between checkpoints. By default whenever the steps have doubled, and every 100 if that is cheap."""
+    """Steps between checkpoints. By default every 100 at first, and more rarely as the run goes on."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay, beside the best."""
 

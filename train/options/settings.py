@@ -1,8 +1,8 @@
-"""Merging the settings that were given. `fitting.py` and `resolve.py` then choose whatever they leave open."""
+"""Merging the settings that were given. train/recipe.py then chooses whatever they leave open."""
 
 import difflib
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -14,14 +14,16 @@ from mindling.locate import is_run_folder
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
 from mindling.train.options import groups
 from mindling.train.options.flags import typed_flags
+from mindling.train.options.length import LIMITS
 from mindling.train.options.stages import STAGE_OPTIONS, PretrainOptions, SFTOptions, TrainOptions
+from mindling.train.options.stored import REMOVED, upgraded
 
 Options = TypeVar("Options", bound=TrainOptions)
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 RUNS = Path("runs")
 # A run does not save these,
-ABOUT_THE_COMMAND = ("out_dir", "resume", "data_was_mended", "config", "end_by")
+ABOUT_THE_COMMAND = ("out_dir", "resume", "data_was_mended", "config", "end_by", "within_minutes")
 # and does not load these when it is resumed, since that may be on another machine.
 ABOUT_THE_MACHINE = ("accumulation_steps", "num_workers", "num_threads", "device", "compile", "cuda_graphs")
 # What a resumed run may change. Any other setting decides which examples each update holds, or what the saved state
@@ -41,12 +43,12 @@ MAY_CHANGE_ON_RESUME = {
     # What these lead to is compared, instead of how they are spelled.
     *("data_path", "encoding", "text_unit", "val_path", "val_fraction", "model", "tokenizer"),
     # These have had their effect.
-    *("accumulation_steps", "min_updates", "fit", "fit_to_data", "zero_init"),
+    *("accumulation_steps", "fit_to_data", "zero_init"),
 }
 KEPT_ON_RESUME = {field.name for kind in (PretrainOptions, SFTOptions) for field in fields(kind)} - MAY_CHANGE_ON_RESUME
 # Setting one of the left-hand options puts the sample recipe's right-hand ones out of use.
 SAMPLE_YIELDS = {
-    ("epochs", "max_steps", "max_minutes"): ("epochs", "max_steps"),
+    LIMITS: ("epochs", "max_steps"),
     ("optimizer", "lora_rank"): ("learning_rate",),
 }
 # A given number of steps says nothing of their size, and the usual size would take long on so small a sample.
@@ -66,16 +68,19 @@ def with_settings(options: Options) -> Options:
 def options_from(kind: type[Options], flags: dict[str, Any]) -> Options:
     """The one merge. What none of its four sources sets has its default, and a default of None means: choose for me."""
     flags = checked_values(kind, {key: _as_text(value) for key, value in flags.items()}, kind.__name__, kind.stage)
-    config_file = read_config(kind, flags["config"]) if flags.get("config") else {}
+    config_file, from_recipes = read_configs(kind, flags.get("config", ()))
     spells_a_shape = "preset" in config_file or config_file.keys() >= set(SHAPE_FLAGS)
     if spells_a_shape and "preset" in flags and flags["preset"] != config_file.get("preset"):
         config_file = {key: config_file[key] for key in config_file if key not in SHAPE_FLAGS + EXPERT_FLAGS}
+    saved = _resumed_settings(kind, config_file | flags) if (config_file | flags).get("resume") else {}
+    # A built-in recipe has had its say when the run began. Another optimizer is let through, to be refused by name.
+    config_file = {
+        key: config_file[key] for key in config_file if key not in from_recipes & saved.keys() - {"optimizer"}
+    }
     given = config_file | flags
-    saved = _resumed_settings(kind, given) if given.get("resume") else {}
     sample = _sample_settings(kind, saved | config_file, flags)
 
     values = sample | saved | config_file | flags  # The later wins.
-    values["fit"] = tuple(setting for setting in values.get("fit", ()) if setting not in given)
     return kind(**given).filled(**values)
 
 
@@ -99,8 +104,30 @@ def _sample_settings(kind: type[TrainOptions], from_files: dict[str, Any], flags
     return {key: value for key, value in recipe.items() if key not in unused}
 
 
+def is_built_in(name: str) -> bool:
+    return not Path(name).is_file()
+
+
+def read_configs(kind: type[TrainOptions], names: Sequence[str]) -> tuple[dict[str, Any], set[str]]:
+    """Their values, of which the later win, and the names of those values that come from a built-in recipe."""
+    values, from_recipes = dict[str, Any](), set[str]()
+    for name in names:
+        own = read_config(kind, name)
+        for recipe in own.pop("config", ()):  # A file may build on recipes, as a plan's step does.
+            if not is_built_in(recipe):
+                raise MindlingError(f"{name} names the file {recipe} as its config. Give both to --config instead.")
+            values |= (built_on := read_config(kind, recipe))
+            from_recipes |= built_on.keys()
+        values |= own
+        if is_built_in(name):
+            from_recipes |= own.keys()
+        else:
+            from_recipes -= own.keys()
+    return values, from_recipes
+
+
 def read_config(kind: type[TrainOptions], name: str) -> dict[str, Any]:
-    path = Path(name) if Path(name).is_file() else RECIPES / f"{name}.toml"
+    path = RECIPES / f"{name}.toml" if is_built_in(name) else Path(name)
     if not path.is_file():
         recipes = ", ".join(sorted(recipe.stem for recipe in RECIPES.glob("*.toml")))
         raise MindlingError(f"--config {name} is neither a file nor a built-in recipe ({recipes}).")
@@ -109,6 +136,8 @@ def read_config(kind: type[TrainOptions], name: str) -> dict[str, Any]:
     stages = {*STAGE_OPTIONS, kind.stage}
     tables = {key: values.pop(key) for key in list(values) if isinstance(values[key], dict) and key in stages}
     values |= {key.replace("-", "_"): value for key, value in tables.get(kind.stage, {}).items()}
+    if "stage" in values:  # A run wrote it.
+        values = upgraded(values)
     if (stage := values.pop("stage", kind.stage)) != kind.stage:
         raise MindlingError(f"{path} belongs to a {stage} run, not to {kind.stage}. To build on that run, use --model.")
     return checked_values(kind, values, str(path), kind.stage)
@@ -118,6 +147,8 @@ def checked_values(kind: type, values: dict[str, Any], where: str, owner: str) -
     """Values from a TOML file, in the types of the dataclass `kind`. The last two arguments are for the messages."""
     hints, known, checked = get_type_hints(kind), [field.name for field in fields(kind)], {}
     for key, value in values.items():
+        if key in REMOVED:
+            raise MindlingError(f"{where} sets {key}, which is gone. {REMOVED[key]}")
         if key not in known:
             guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, n=1))
             raise MindlingError(f"{where} sets {key}, which {owner} does not have.{guess}")
@@ -142,8 +173,13 @@ def saved_settings(run: Path) -> dict[str, Any]:
     return read_toml(run / "config.toml") if (run / "config.toml").is_file() else {}
 
 
-def config_values(options: TrainOptions) -> dict[str, Any]:
-    values = {"stage": options.stage} | asdict(options)
+def effective_values(options: TrainOptions, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Every flag of the stage, with the value that the recipe has `chosen` for it."""
+    return {name: chosen.get(name, value) for name, value in asdict(options).items()}
+
+
+def config_values(options: TrainOptions, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    values = {"stage": options.stage} | effective_values(options, chosen)
     return {key: value for key, value in values.items() if value is not None and key not in ABOUT_THE_COMMAND}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self
 
 from mindling.errors import MindlingError
-from mindling.model.config import EXPERT_FLAGS, PRESETS, SHAPE_FLAGS, ModelConfig
+from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS, ModelConfig
 from mindling.train.options.bounds import Count, CountOrZero, Length, NonNegative, Positive, Scale, Share, ShareBelowOne
 from mindling.train.options.data import MixtureOptions
 from mindling.train.options.groups import (
@@ -45,7 +45,7 @@ class TrainOptions(
     """Those that `--help` shows first."""
 
     def __new__(cls, **values: Any) -> Self:
-        """Note which settings were chosen. They win over a recipe and are never fitted, even at their default value."""
+        """Note which settings were named. They win over a --config, even at their default value."""
         options, defaults = super().__new__(cls), {field.name: field.default for field in fields(cls)}
         if values.keys() >= defaults.keys():  # `dataclasses.replace` names every field, chosen or not.
             values = {name: value for name, value in values.items() if value != defaults.get(name)}
@@ -56,12 +56,8 @@ class TrainOptions(
     def given(self) -> frozenset[str]:
         return frozenset(vars(self)["_given"])
 
-    def is_open(self, name: str) -> bool:
-        """Whether nothing has set it: no flag, no file and no earlier step."""
-        return name not in self.given and getattr(self, name) == self.__dataclass_fields__[name].default
-
     def filled(self, **values: Any) -> Self:
-        """A copy with values that Mindling has worked out, and which so do not count as chosen."""
+        """A copy with values that the user did not name, such as those of a file."""
         copy = replace(self, **values)
         vars(copy)["_given"] = self.given
         return copy
@@ -82,28 +78,28 @@ class PretrainOptions(TrainOptions):
     main_flags = ("data_path", "preset", "config", *USUAL_FLAGS, "tokenizer", "sample_prompts")
 
     preset: Literal["tiny", "26m", "64m", "104m", "198m"] | None = None
-    """The model's shape. By default 26m, or on small data a smaller one. 198m has experts."""
+    """The model's shape. By default one that suits the text, up to 26m. 198m has experts."""
     hidden_size: int | None = None
-    """Overrides the preset's width."""
+    """The width. Like the flags below, it overrides the chosen shape or the preset."""
     num_hidden_layers: int | None = None
-    """Overrides the preset's number of blocks."""
+    """The number of blocks."""
     num_attention_heads: int | None = None
-    """Overrides the preset's query heads."""
+    """The number of query heads."""
     num_key_value_heads: int | None = None
-    """Overrides the preset's key and value heads."""
+    """The number of key and value heads."""
     intermediate_size: int | None = None
-    """Overrides the preset's feed-forward width."""
+    """The feed-forward width."""
     vocab_size: int | None = None
     """The size of the tokenizer to train. By default 6400, or less for small data."""
     num_experts: int | None = None
     """Give each block this many feed-forward networks, and a router that chooses among them."""
     num_experts_per_tok: int | None = None
     """How many of them each token goes to. By default 1."""
-    zero_init: bool = False
-    """Start each block's output projections at zero."""
-    fresh_windows: bool = False
-    """Cut long texts at other places in each epoch."""
-    token_splitting: ShareBelowOne = 0.0
+    zero_init: bool | None = None
+    """Start each block's output projections at zero. By default, with Muon."""
+    fresh_windows: bool | None = None
+    """Cut long texts at other places in each epoch. By default, in a run of over two passes."""
+    token_splitting: ShareBelowOne | None = None
     """The chance that a token is trained as the two that it was merged from, in all but the end of the run."""
 
     @property
@@ -114,8 +110,12 @@ class PretrainOptions(TrainOptions):
     def shape_flags(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in (*SHAPE_FLAGS, *EXPERT_FLAGS) if getattr(self, name) is not None}
 
-    def shape(self) -> ModelConfig:
-        shape = replace(PRESETS[self.preset_name], max_position_embeddings=self.max_seq_len, **self.shape_flags)  # type: ignore[arg-type]
+    def with_shape_flags(self, shape: ModelConfig) -> ModelConfig:
+        flags: dict[str, Any] = self.shape_flags
+        heads = flags.get("num_attention_heads", shape.num_attention_heads)
+        if shape.num_key_value_heads == shape.num_attention_heads:  # Then each head keeps keys and values of its own.
+            flags.setdefault("num_key_value_heads", heads)
+        shape = replace(shape, **flags)
         # Other programs know experts as part of Qwen3-MoE, which has QK-norm.
         return replace(shape, qk_norm=True) if shape.num_experts else shape
 
@@ -138,10 +138,9 @@ class TuneOptions(TrainOptions):
     )
     """The layers that get an adapter."""
 
-    @property
-    def usual_rate(self) -> float:
+    def usual_rate(self, optimizer: str) -> float:
         """An adapter starts at zero, and has few weights with which to make the whole change."""
-        return super().usual_rate * (10 if self.lora_rank else 1)
+        return super().usual_rate(optimizer) * (10 if self.lora_rank else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +151,7 @@ class SFTOptions(TuneOptions):
     sample_recipe = "sample-sft"
     default_rate = 1e-4  # A tenth of pretraining's, so that the model keeps what it has learned.
 
-    prompt_noise: ShareBelowOne = 0.0
+    prompt_noise: ShareBelowOne | None = None
     """The chance that a word of a question is changed, anew in each epoch. For data with a fixed set of answers."""
 
 
@@ -190,10 +189,9 @@ class DistillOptions(PretrainOptions, TuneOptions):
     kl_direction: Literal["forward", "reverse"] = "forward"
     """forward makes the student cover all that the teacher might say; reverse lets it keep to a part of that."""
 
-    @property
-    def usual_rate(self) -> float:
+    def usual_rate(self, optimizer: str) -> float:
         """A new student takes pretraining's rate, and a trained one SFT's."""
-        return super().usual_rate * (10 if self.model is None else 1)
+        return super().usual_rate(optimizer) * (10 if self.model is None else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,14 +231,8 @@ class GRPOOptions(TuneOptions):
     """The same for a rise, by default --epsilon. For cispo it is the cap on the ratio, by default 5."""
     kl_beta: NonNegative = 0.0
     """The weight of the KL divergence from the starting model. Above 0, it takes a copy of the weights."""
-    val_fraction: ShareBelowOne = 0.1
-    """The share of the prompts to set aside. At most 256 of them are answered at an evaluation."""
     eval_interval: Count | None = None
     """Steps between evaluations, by which the guard judges the run too. By default 25, with a point at each tenth."""
-    min_updates: CountOrZero | None = 0
-    """An update keeps its size, however few the prompts are."""
-    weight_decay: NonNegative = 0.0
-    """None, since it would wear the model down while no reward tells it anything."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -16,19 +16,19 @@ from mindling.figures import HELD_OUT, SAMPLED_SHARE, describe_figures
 from mindling.text import counted
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.batches import Batch
-from mindling.train.data.batching.padding import group_examples, input_length
 from mindling.train.objectives import Objective
 from mindling.train.objectives.base import Totals
-from mindling.train.options.groups import BatchOptions
-from mindling.train.progress import Pace, RunProgress
+from mindling.train.progress import USUAL_INTERVAL, RunProgress
 from mindling.train.report.metrics import Metrics
 from mindling.train.report.samples import Sample
 from mindling.train.update import WeightUpdater
 
 # A model learns a small file by heart within a few epochs, and that has to show however quick they are.
 EPOCHS_ALWAYS_EVALUATED = 10
-# Measuring a token costs a third of training on it. So the curve, at this share of the training, takes 2% of the time.
-CURVE_SHARE, FEWEST_CURVE_ROWS = 0.06, 8
+# Measuring a token costs a third of training on it. So this share of the trained tokens takes 2% of the time.
+EVALUATED_SHARE = 0.06
+# The tokens of one point of the curve, as a multiple of those trained since the point before.
+LARGEST_POINT = 2
 # With less than either, chance would decide which weights do best.
 FEWEST_ROWS, FEWEST_TOKENS = 30, 1000
 
@@ -53,18 +53,24 @@ class HeldOut(Protocol):
     def size(self) -> tuple[int, int]:
         """Its rows, and what the objective counts in them."""
 
-    def measure(self, stride: int = 1) -> list[Totals]:
-        """Of one row in `stride`. The whole set has a result for each source."""
+    @property
+    def sample_share(self) -> float:
+        """How much of it the points of the curve are measured on."""
+
+    def measure(self) -> list[Totals]:
+        """A result for each source."""
+
+    def measure_sample(self) -> Totals: ...
 
 
 @dataclass
 class HeldOutBatches:
     updater: WeightUpdater
     tokenizer: Tokenizer
-    sizes: BatchOptions
     by_source: list[list[Batch]]
     """This process's share of the batches, by the entry of --data_path that they come from."""
-    samples: dict[int, list[Batch]] = field(default_factory=dict)
+    sample: list[Batch]
+    sample_share: float
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -72,20 +78,11 @@ class HeldOutBatches:
         everyones = gather_object(ours)
         return sum(rows for rows, _ in everyones), sum(count for _, count in everyones)
 
-    def measure(self, stride: int = 1) -> list[Totals]:
-        if stride > 1 and stride not in self.samples:
-            self.samples[stride] = self._sample(stride)
-        parts = [self.samples[stride]] if stride > 1 else self.by_source
-        return [measure_together(self.updater, self.tokenizer, batches) for batches in parts]
+    def measure(self) -> list[Totals]:
+        return [measure_together(self.updater, self.tokenizer, batches) for batches in self.by_source]
 
-    def _sample(self, stride: int) -> list[Batch]:
-        """Rows of every length, and the same ones on any number of processes."""
-        examples = gather_object([example for part in self.by_source for each in part for example in each.examples])
-        examples.sort(key=lambda example: (input_length(example), [tokens.ids.tobytes() for tokens in example]))
-        groups = group_examples(examples[stride // 2 :: stride], self.sizes.batch_size, self.sizes.max_seq_len)
-        accelerator = self.updater.accelerator
-        ours = groups[accelerator.process_index :: accelerator.num_processes]
-        return [Batch.of(group, self.sizes.max_seq_len) for group in ours]
+    def measure_sample(self) -> Totals:
+        return measure_together(self.updater, self.tokenizer, self.sample)
 
 
 def measure_together(updater: WeightUpdater, tokenizer: Tokenizer, batches: list[Batch]) -> Totals:
@@ -112,9 +109,10 @@ def measure(objective: Objective, tokenizer: Tokenizer, batches: Iterable[Batch]
 
 @dataclass
 class Evaluator:
-    pace: Pace
+    interval: int | None
+    """In steps, where the evaluations have a meaning of their own: for the user, the guard or --patience."""
     fills_curve: bool
-    """Whether every tenth of the run gets a point on the curve, whatever the pace allows."""
+    """Whether every tenth of the run gets a point on the curve."""
     updater: WeightUpdater
     held_out: HeldOut | None
     held_out_hash: int
@@ -131,16 +129,37 @@ class Evaluator:
         return HeldOutSize(rows, count if count > rows else 0)
 
     def is_due(self) -> bool:
-        progress, pace = self.progress, self.pace
-        if progress.epoch_ended and (progress.now.data.epoch <= EPOCHS_ALWAYS_EVALUATED or pace.interval):
+        """By counts alone, so that the clock has no say in which weights become the best."""
+        progress = self.progress
+        if progress.finished:
             return True
-        # With an interval, the number of evaluations has a meaning, as for --patience. A point must not add to it.
-        if self.point_is_due() and pace.interval is None and self._curve_stride() == 1:
+        if self.interval is not None:
+            return progress.epoch_ended or progress.due(self.interval)
+        if progress.epoch_ended and progress.now.data.epoch <= EPOCHS_ALWAYS_EVALUATED:
             return True
-        return progress.finished or pace.is_due() or (progress.epoch_ended and self.size.rows > 0 and pace.can_afford())
+        if self.point_is_due() and not self._has_sample:
+            return True
+        has_occasion = progress.due(USUAL_INTERVAL) or (progress.epoch_ended and self.size.rows > 0)
+        trained_since = progress.now.whole_run.count - progress.now.evaluated_count
+        return has_occasion and self._whole_count <= EVALUATED_SHARE * trained_since
 
     def point_is_due(self) -> bool:
-        return self.fills_curve and self.progress.tenth_ended
+        progress = self.progress
+        if not (self.fills_curve and progress.tenth_ended and not progress.finished):
+            return False
+        if self.held_out is None or not self._has_sample:
+            return True
+        # A run of a few steps would spend most of its time on the points.
+        trained_in_a_tenth = progress.now.whole_run.count / progress.share / 10
+        return self.held_out.sample_share * self._whole_count <= LARGEST_POINT * trained_in_a_tenth
+
+    @property
+    def _has_sample(self) -> bool:
+        return self.held_out is not None and self.held_out.sample_share < 1
+
+    @property
+    def _whole_count(self) -> int:
+        return self.held_out.size[1] if self.held_out else 0
 
     @property
     def found_new_best(self) -> bool:
@@ -155,7 +174,7 @@ class Evaluator:
         now, objective = self.progress.now, self.updater.objective
         if now.evaluated_step == now.step:
             return True
-        with self.pace.timed():
+        with self.progress.evaluating.timed():
             if self.held_out is not None:
                 parts = self.held_out.measure()
                 total = sum(parts, Totals())
@@ -174,7 +193,7 @@ class Evaluator:
                 self.metrics.log(now.step, now.held_out | ({"val_loss_by_source": losses} if losses else {}))
                 say(f"step {now.step}: held-out {describe_figures(figures, objective.declared)}")
             self._show_samples()
-        now.evaluated_step = now.step
+        now.evaluated_step, now.evaluated_count = now.step, now.whole_run.count
         return True
 
     def measure_figures(self) -> dict[str, float]:
@@ -185,26 +204,16 @@ class Evaluator:
     def add_point(self) -> None:
         """Measure a sample of the held-out rows. That shows the trend, but cannot say which weights are the best."""
         step, objective = self.progress.step, self.updater.objective
-        with self.pace.timed(is_typical=False):
-            if self.held_out is not None:
-                total = sum(self.held_out.measure(stride := self._curve_stride()), Totals())
-                if total.count and all(map(math.isfinite, (figures := total.figures(objective)).values())):
-                    row = {HELD_OUT + name: value for name, value in figures.items()}
-                    self.metrics.log(step, row | {SAMPLED_SHARE: 1 / stride})
-                    rows = f" (on one row in {stride})" if stride > 1 else ""
-                    say(f"step {step}: held-out {describe_figures(figures, objective.declared)}{rows}")
+        is_evaluated = self.progress.now.evaluated_step == step
+        if self.held_out is not None and (self._has_sample or not is_evaluated):
+            total, share = self.held_out.measure_sample(), self.held_out.sample_share
+            if total.count and all(map(math.isfinite, (figures := total.figures(objective)).values())):
+                row = {HELD_OUT + name: value for name, value in figures.items()}
+                self.metrics.log(step, row | {SAMPLED_SHARE: share})
+                rows = f" (on {share:.0%} of the held-out rows)" if share < 1 else ""
+                say(f"step {step}: held-out {describe_figures(figures, objective.declared)}{rows}")
+        if not is_evaluated:
             self._show_samples()
-
-    def _curve_stride(self) -> int:
-        """It is chosen once, so that the points can be compared, and by counts, so that the clock has no say."""
-        now = self.progress.now
-        if self.held_out is None:
-            return 1
-        rows, count = self.held_out.size
-        if now.curve_stride is None:
-            trained_in_a_tenth = now.whole_run.count / self.progress.share / 10
-            now.curve_stride = round(count / (CURVE_SHARE * trained_in_a_tenth))
-        return max(1, min(now.curve_stride, rows // FEWEST_CURVE_ROWS))
 
     def _show_samples(self) -> None:
         if (step := self.progress.step) and self.updater.accelerator.is_main_process:

@@ -15,9 +15,7 @@ from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.figures import Figure
 from mindling.files import atomic_write, read_json, write_error, write_json
-from mindling.train.options import TrainOptions
 from mindling.train.options.groups import ReportOptions
-from mindling.train.options.settings import config_values
 from mindling.train.report.curves import draw_curves, parse_row, read_metrics
 
 # A row with none of these is an incident, or a note of the user's.
@@ -27,14 +25,17 @@ MEASURED = {"loss", "val_loss", "val_reward", "reply"}
 class Metrics:
     """Only the first process writes; on the others, every method does nothing."""
 
-    def __init__(self, accelerator: Accelerator, options: TrainOptions, folder: Path) -> None:
+    def __init__(
+        self, accelerator: Accelerator, options: ReportOptions, settings: Mapping[str, Any], folder: Path
+    ) -> None:
+        self.settings = settings
         self.accelerator, self.options, self.folder = accelerator, options, folder
         self.path = folder / "metrics.jsonl"
 
     def start_trackers(self) -> None:
         if not self.accelerator.is_main_process or not self.accelerator.log_with:
             return
-        settings = {key: str(v) if isinstance(v, tuple) else v for key, v in config_values(self.options).items()}
+        settings = {key: str(v) if isinstance(v, tuple) else v for key, v in self.settings.items()}
         own = {"wandb": wandb_settings(self.folder)} if self.options.use_wandb else {}
         if self.options.use_swanlab:
             own["swanlab"] = swanlab_settings(self.folder, run_id(self.folder, "swanlab"))

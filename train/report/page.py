@@ -17,7 +17,7 @@ from mindling.figures import SAMPLED_SHARE, Figure, figure_named, recorded_figur
 from mindling.files import atomic_write, set_aside
 from mindling.locate import REPORT
 from mindling.text import counted
-from mindling.train.options.groups import ScheduleOptions
+from mindling.train.options.length import Length
 from mindling.train.options.settings import saved_settings
 from mindling.train.report.curves import Line, Row, panels_of, read_metrics
 from mindling.train.report.verdict import Verdict, read_verdict
@@ -100,8 +100,8 @@ def _charts(rows: list[Row], declared: Sequence[Figure]) -> list[Chart]:
 def _notes(rows: list[Row], settings: dict[str, Any], is_finished: bool) -> Iterator[str]:
     if last := next((row for row in reversed(rows) if "epoch" in row and "tokens" in row), None):
         yield f"{counted(last['step'], 'update')} on {last['tokens']:,} tokens, or {last['epoch']:.3g} x the data."
-        limits = {key: settings[key] for key in ("epochs", "max_steps", "max_minutes") & settings.keys()}
-        if is_finished and (done := ScheduleOptions(**limits).share_of_length(last["step"], last["epoch"])) < 1:
+        done = Length.of_run(settings).share_of_plan(last["step"], last["epoch"], last["tokens"])
+        if is_finished and done < 1:
             yield f"It ended early, at {done:.0%} of its planned length, because its time or its patience ran out."
     yield from (f"Step {row['step']:,}: {row['detail']}." for row in rows if row.get("event") == "rollback")
 

@@ -21,7 +21,7 @@ from mindling.train.report.metrics import Metrics
 from mindling.train.report.page import RunReport
 from mindling.train.update import UpdateResult, WeightUpdater
 
-SECONDS_TO_ESTIMATE, LONG_RUN_SECONDS = 20, 2 * 3600
+SECONDS_TO_ESTIMATE, LONG_RUN_SECONDS = 20, 3600
 WARNING_STEPS = 50
 
 
@@ -77,15 +77,14 @@ class Reporter:
         self.report.write(self.record(), status)
 
     def _estimate_once(self, seconds_left: float) -> None:
-        """From the run's own speed, as soon as that is known, and only if the wait is long enough to plan for."""
+        """From the run's own speed, as soon as that is known."""
         if self.has_estimated or self.progress.seconds_here < SECONDS_TO_ESTIMATE:
             return
         self.has_estimated = True
-        if seconds_left > LONG_RUN_SECONDS:
-            cure = "--max_minutes fits a run into the time that you have."
-            if self.updater.accelerator.device.type == "cpu":
-                cure = f"It is on a CPU, where a smaller model such as --preset tiny is far quicker. {cure}"
-            say(f"At this speed, the run will take about {duration(seconds_left)} more. {cure}")
+        estimate = f"At this speed, the run will take about {duration(seconds_left)} more."
+        if seconds_left > LONG_RUN_SECONDS and not (self.progress.recipe.max_minutes or self.progress.deadline):
+            estimate += " For a shorter run, with a model to suit, start again with --max_minutes 60 or any other time."
+        say(estimate)
 
     def _write_row(self, speed: float) -> None:
         now, scale = self.progress.now, self.precision.loss_scale

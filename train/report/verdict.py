@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mindling.figures import HELD_OUT, figure_named
 from mindling.files import read_json
 from mindling.locate import VERDICT
-from mindling.text import counted
+from mindling.text import counted, share_or_times
 from mindling.train.objectives import Objective
 from mindling.train.progress import RunProgress
 from mindling.train.report.baselines import Baselines, Marks, Quiz
@@ -59,6 +59,14 @@ class Evidence:
     marks: Marks
 
     def verdict(self) -> Verdict:
+        verdict, progress = self._on_the_model(), self.progress
+        if not progress.was_cut_short:
+            return verdict
+        read = share_or_times(progress.now.data.epochs_done, "the data")
+        remark = f"The time limit ended the run early, at {progress.share_of_plan:.0%} of its plan. It had read {read}."
+        return verdict._replace(finding=f"{verdict.finding} {remark}")
+
+    def _on_the_model(self) -> Verdict:
         quiz, own = self.baselines.quiz, self.marks.own
         if quiz and quiz.has_fixed_answers and own:
             return self._on_answers(quiz)
@@ -144,11 +152,12 @@ class Evidence:
 
     def _more_time(self) -> str:
         """Names the limit that has ended the run."""
-        options, now = self.progress.options, self.progress.now
+        length, now = self.progress.recipe, self.progress.now
         limits = {
             "--patience": self.progress.out_of_patience,
-            "--max_steps": now.step >= (options.max_steps or math.inf),
-            "--epochs": now.data.epochs_done >= (options.epoch_limit or math.inf),
+            "--max_steps": now.step >= (length.max_steps or math.inf),
+            "--max_tokens": now.tokens >= (length.max_tokens or math.inf),
+            "--epochs": now.data.epochs_done >= (length.epochs or math.inf),
         }
         flag = next((flag for flag, is_reached in limits.items() if is_reached), "--max_minutes")
         return f"more training, with a higher {flag}"

@@ -49,6 +49,7 @@ class Player:
     format: ChatFormat
     tools: Tools
     options: GRPOOptions
+    max_seq_len: int
     kept: Generator | None = None
     """A generator that holds recorded graphs. They read the weights where they lie, and so outlast an update."""
 
@@ -71,7 +72,7 @@ class Player:
         if not (self.options.cuda_graphs and self.model.device.type == "cuda"):
             list(generate_batch(self.model, requests, ROWS_AT_ONCE))  # Its cache is free again for the update.
             return
-        length = self.options.max_seq_len
+        length = self.max_seq_len
         rows = rows_that_fit(self.model, length, ROWS_AT_ONCE)
         # One that fails has unfinished requests in it, and is not kept.
         generator, self.kept = self.kept or Generator(self.model, rows, length, cuda_graphs=True), None
@@ -80,7 +81,7 @@ class Player:
 
     def _room(self, episode: Episode) -> int:
         options = self.options
-        return min(options.max_new_tokens - sum(episode.written), options.max_seq_len - len(episode.ids))
+        return min(options.max_new_tokens - sum(episode.written), self.max_seq_len - len(episode.ids))
 
     def _request(self, episode: Episode, turn: int) -> Request:
         # No top-k or top-p: the loss takes the tokens to come from the model's whole distribution.
@@ -104,7 +105,7 @@ class Player:
         results = tuple(Message("tool", self.tools.run(call)) for call in episode.replies[-1].calls)
         next_turn = replace(self.format, default_system=None).prompt(Chat(results), self.opening)
         ids = self.format.tokenizer.encode("\n") + next_turn
-        if self._room(episode) < 1 or len(episode.ids) + len(ids) + SHORTEST_REPLY > self.options.max_seq_len:
+        if self._room(episode) < 1 or len(episode.ids) + len(ids) + SHORTEST_REPLY > self.max_seq_len:
             episode.stopped = False
             return False
         episode.extend(ids, written=False)

@@ -30,6 +30,8 @@ from mindling.train.rollout.rewards import Rewards
 from mindling.train.rollout.user_code import Tools
 
 Item = TypeVar("Item")
+# For a point of the curve.
+SAMPLED_PROMPTS = 32
 MOST_HELD_OUT = 256
 
 
@@ -41,7 +43,7 @@ class RolloutSource:
 
     def __init__(self, stream: Stream, model: GPT, rewards: Rewards, tools: Tools, options: GRPOOptions) -> None:
         self.stream, self.order, self.rewards, self.options = stream, PromptOrder(stream), rewards, options
-        self.player = Player(model, ChatFormat.of(stream.maker.tokenizer), tools, options)
+        self.player = Player(model, ChatFormat.of(stream.maker.tokenizer), tools, options, stream.maker.max_seq_len)
         self.tasks, self.rows = cast(Tasks, stream.maker.reader.format), stream.maker.batch_size
         self.prompts_per_update = stream.lane_count * self.rows // options.num_generations
 
@@ -84,7 +86,7 @@ class RolloutSource:
         return Totals(sums | {"squared reward": math.fsum(each["reward"] ** 2 for each in figures)}, len(figures))
 
     def peek(self) -> Batch:
-        return RolloutBatch.of_rollouts([], self.options.max_seq_len)
+        return RolloutBatch.of_rollouts([], self.player.max_seq_len)
 
     def updates_per_epoch(self) -> int:
         return math.ceil(self.order.prompts_per_epoch() / self.prompts_per_update) * self.options.num_iterations
@@ -153,7 +155,7 @@ class RolloutSource:
         """Every process gets equally many, even if some are empty."""
         parts = [rollouts[lane * self.rows : (lane + 1) * self.rows] for lane in self.stream.owned]
         parts += [[]] * (self.stream.micro_batches_each - len(parts))
-        return [RolloutBatch.of_rollouts(part, self.options.max_seq_len) for part in parts]
+        return [RolloutBatch.of_rollouts(part, self.player.max_seq_len) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -165,8 +167,19 @@ class HeldOutPrompts:
     def size(self) -> tuple[int, int]:
         return len(self.tasks), len(self.tasks)
 
-    def measure(self, stride: int = 1) -> list[Totals]:
-        return [self.source.measure(self.tasks[::stride])]
+    @property
+    def sample_share(self) -> float:
+        return len(self._sample) / max(1, len(self.tasks))
+
+    @property
+    def _sample(self) -> list[Task]:
+        return self.tasks[:: max(1, len(self.tasks) // SAMPLED_PROMPTS)]
+
+    def measure(self) -> list[Totals]:
+        return [self.source.measure(self.tasks)]
+
+    def measure_sample(self) -> Totals:
+        return self.source.measure(self._sample)
 
 
 def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -19,29 +19,38 @@ from mindling.files import atomic_write
 from mindling.sample import sample_rows
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.data.batching.batches import Batch
-from mindling.train.data.batching.lanes import Stream
+from mindling.train.data.batching.lanes import HeadStart, LanePosition, Stream
 from mindling.train.data.batching.mixture import Mixture
 from mindling.train.data.batching.padding import group_examples
 from mindling.train.data.batching.pools import BatchMaker
+from mindling.train.data.batching.source import DataPosition
 from mindling.train.data.convert.cache import cache_folder
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_and_announce, reader_of
-from mindling.train.data.rows.documents import Documents
+from mindling.train.data.rows.documents import Documents, pieces_of
 from mindling.train.data.rows.examples import Example, RowFormat
 from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_whole, refuse_if_all_held_out
-from mindling.train.data.rows.long_documents import piece_size, with_long_documents_cut
+from mindling.train.data.rows.lengths import needed_length
+from mindling.train.data.rows.long_documents import piece_size, pieces_to_join, with_long_documents_cut
 from mindling.train.data.rows.prompt_noise import reworded_share
 from mindling.train.data.rows.reader import Reader, Rows
 from mindling.train.options import TrainOptions
 from mindling.train.options.facts import DataFacts
+from mindling.train.progress import ResumeState
+from mindling.train.recipe import LONGEST_CONTEXT, STANDARD_HELD_OUT, Recipe
 from mindling.train.run.migration import migrate, with_what_was_allowed
 
 FEWEST_PROBE_ROWS, MOST_PROBE_ROWS, PROBE_POSITIONS = 8, 32, 2048
 OFTEN = 10
 PIECE_BYTES = "size of a long document's pieces"
+JOINED_PIECES = "number of pieces that are joined"
+HEAD_START = "part of the text that the model had read"
+# The points of the curve are measured on this much of the held-out text, but on no fewer rows than this.
+CURVE_BYTES, FEWEST_CURVE_ROWS = 32_000, 8
+CURVE_PIECE_BYTES = 2048
 WAS_MIGRATED, ORDER = "origin in an earlier version", "order of the data"
 # Each worker process tokenizes on several threads, and takes a few seconds to start.
 MOST_WORKERS, SMALLEST_DATA_FOR_WORKERS = 4, 2_000_000
@@ -64,10 +73,18 @@ class RunData:
     is_migrating: bool = False
     is_resumed: bool = False
     val_reader: Reader | None = None
+    joined_pieces: int = 1
+    head_start: HeadStart = field(default_factory=HeadStart)
+    lanes_before: list[LanePosition] = field(default_factory=list)
+    """Where the lanes stood in the run that gives the head start."""
+    pools_before: tuple[int, int] | None = None
+    """That run's batch size and context, which decide what its pools held."""
 
     @classmethod
     def open(cls, options: TrainOptions, row_format: RowFormat[Any]) -> Self:
-        return cls.read(options, row_format).prepared(options)
+        """For checking the data before there is a recipe."""
+        share = STANDARD_HELD_OUT if options.val_fraction is None else options.val_fraction
+        return cls.read(options, row_format).prepared(share)
 
     @classmethod
     def read(
@@ -89,7 +106,7 @@ class RunData:
             paths = [str(rows_as_file(options.stage, built_in_rows() if built_in_rows else sample_rows(options.stage)))]
         val_inputs = read([options.val_path], splits=False) if options.val_path else None
         inputs = read(paths, held_out=val_inputs.opened if val_inputs else ())
-        if options.val_path or not options.val_fraction:
+        if options.val_path or options.val_fraction == 0:
             inputs.leave_out_validation("--val_path is given" if options.val_path else "--val_fraction is 0")
         reader = reader_of(inputs, row_format, options)
         if identity:
@@ -102,17 +119,48 @@ class RunData:
             source.start_watching()
         return data
 
-    def prepared(self, options: TrainOptions) -> Self:
-        """Cut long documents and hold rows out, once the options have been fitted to the data."""
-        if not self.is_resumed and isinstance(self.reader.format, Documents):
-            self.piece_bytes = piece_size(self.reader.blocks.total_bytes, options.max_seq_len)
+    def go_on_from(self, identity: Mapping[str, Any], state: ResumeState | None) -> bool:
+        """Take up the reading where the run that made --model left it. False if that run had none of these files."""
+        now = [source.watch.fingerprint if source.watch else source.fingerprint() for source in self.reader.files]
+        if state is None or not set(now) & set(identity["data"]):
+            return False
+        # With other pieces, text that the model has been trained on would now be held out.
+        self.piece_bytes = identity.get(PIECE_BYTES)
+        weights = list(getattr(self.reader.options, "data_weights", ()))
+        if now == identity["data"] and weights == identity.get("--data_weights", []):
+            earlier = HeadStart(**identity.get(HEAD_START, {}))
+            seed = identity["--seed"] if earlier.seed is None else earlier.seed
+            self.head_start = HeadStart(round(earlier.passes + state.data.epochs_done, 9), seed)
+            self.joined_pieces = identity.get(JOINED_PIECES, 1)
+            self.lanes_before = state.data.lanes
+            self.pools_before = identity["--batch_size"], identity["--max_seq_len"]
+        return True
+
+    def prepared(self, val_fraction: float, max_seq_len: int = 0) -> Self:
+        """Cut long documents and hold rows out. Which rows those are depends on nothing but the data and the share."""
+        whole = self.reader
+        if not self.is_resumed and isinstance(whole.format, Documents):
+            self.piece_bytes = self.piece_bytes or piece_size(whole.blocks.total_bytes)
+            if self.piece_bytes and not self.head_start.share:
+                self.joined_pieces = pieces_to_join(self.piece_bytes, max_seq_len)
         if self.piece_bytes:
-            self.reader = with_long_documents_cut(self.reader, self.piece_bytes)
+            self.reader = with_long_documents_cut(whole, self.piece_bytes)
         if self.val_reader:
             self._hold_out_val_path(self.val_reader)
         else:
-            self._hold_out_a_share(options.val_fraction)
+            self._hold_out_a_share(val_fraction)
+        if self.piece_bytes and self.joined_pieces > 1:
+            self.reader = with_long_documents_cut(whole, self.piece_bytes, self.joined_pieces, self.held_out_hashes)
         return self
+
+    def first_position(self, recipe: Recipe) -> DataPosition:
+        if not self.head_start.share:
+            return DataPosition([LanePosition()] * recipe.micro_batches)
+        has_same_pools = self.pools_before == (recipe.batch_size, recipe.max_seq_len)
+        if has_same_pools and len(self.lanes_before) == recipe.micro_batches:
+            return DataPosition([LanePosition(lane.pool, lane.offset) for lane in self.lanes_before])
+        # In an order that is not the stream's own, each lane is moved to the same share of its epoch.
+        return DataPosition([LanePosition(order=-1)] * recipe.micro_batches)
 
     @classmethod
     def _as_it_began(cls, reader: Reader, identity: dict[str, Any], options: TrainOptions) -> Self:
@@ -123,6 +171,8 @@ class RunData:
         return cls(
             reader,
             identity.get(PIECE_BYTES),
+            joined_pieces=identity.get(JOINED_PIECES, 1),
+            head_start=HeadStart(**identity.get(HEAD_START, {})),
             was_migrated=identity.get(WAS_MIGRATED, True),
             order=identity.get(ORDER, 0) + (migration == "new order"),
             is_migrating=migration is not None,
@@ -154,7 +204,7 @@ class RunData:
         if patience and not self.held_out_records:
             raise MindlingError("--patience needs held-out rows, and this run has none. Give --val_path, or more data.")
 
-    def facts(self, tokenizer: Tokenizer | None, max_seq_len: int) -> DataFacts:
+    def facts(self, tokenizer: Tokenizer | None, max_seq_len: int | None, reply_tokens: int = 0) -> DataFacts:
         blocks, rows = self.reader.blocks, self.reader.format
         # No line may begin in a sample's blocks, where the rows are whole books.
         samples = map(self.reader.read, blocks.cut(blocks.shuffled(0), FIT_SAMPLE_BYTES))
@@ -162,77 +212,95 @@ class RunData:
         scale = blocks.total_bytes / max(read.size_bytes, 1)
         text = "".join(text for record in read.records for text in rows.texts(record))
         wide = sum(count * scale >= OFTEN and not character.isascii() for character, count in Counter(text).items())
-        examples = rows.encode(read.records, tokenizer, max_seq_len).examples if tokenizer else []
+        examples = rows.encode(read.records, tokenizer, max_seq_len or LONGEST_CONTEXT).examples if tokenizer else []
         tokens = scale * sum(len(tokens.ids) for example in examples for tokens in example) if tokenizer else None
         has_split = bool(self.reader.inputs.validation)
         reworded = reworded_share(read.records) if isinstance(rows, Chats) else 0.0
         size, count = scale * len(text.encode()), scale * max(1, len(read.records))
-        return DataFacts(size, count, tokens, has_split, wide, reworded)
+        needed = needed_length(self.reader, tokenizer, reply_tokens) if tokenizer and not max_seq_len else 0
+        return DataFacts(size, count, tokens, has_split, wide, reworded, needed)
 
-    def probe_batches(
-        self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int
-    ) -> list[Batch] | None:
+    def probe_batches(self, tokenizer: Tokenizer, recipe: Recipe) -> list[Batch] | None:
         """This process's share of a few training rows from across the data, by which the guard judges the weights."""
         sample = self.reader.sample(FIT_SAMPLE_BYTES)
         records = [each for each in sample if not self.reader.is_held_out(each, self.held_out_hashes)]
         records = sorted(records, key=self.reader.content_hash)[:MOST_PROBE_ROWS]
         examples, positions = [], 0
         for record in records:
-            for example in self.reader.format.encode([record], tokenizer, options.max_seq_len).examples[:1]:
+            for example in self.reader.format.encode([record], tokenizer, recipe.max_seq_len).examples[:1]:
                 examples.append(example)
                 positions += sum(len(tokens.ids) for tokens in example)
             if len(examples) >= FEWEST_PROBE_ROWS and positions >= PROBE_POSITIONS:
                 break
-        return _share_of(examples, options, rank, processes)
+        return _share_of(examples, recipe)
 
-    def stream(self, tokenizer: Tokenizer, options: TrainOptions, lanes: int, processes: PartialState) -> Stream:
+    def stream(self, tokenizer: Tokenizer, options: TrainOptions, recipe: Recipe) -> Stream:
+        processes = PartialState()
         pin_memory = processes.device.type == "cuda"
         maker = BatchMaker(
             self.reader,
             tokenizer,
-            options.batch_size,
-            options.max_seq_len,
+            recipe.batch_size,
+            recipe.max_seq_len,
             self.held_out_hashes,
             pin_memory,
-            getattr(options, "fresh_windows", False),
-            getattr(options, "prompt_noise", 0.0),
+            recipe.fresh_windows,
+            recipe.prompt_noise,
         )
-        on_cpu, threads = processes.device.type == "cpu", options.num_workers or 1
+        on_cpu, threads = processes.device.type == "cpu", recipe.num_workers
         small = self.reader.blocks.total_bytes < SMALLEST_DATA_FOR_WORKERS
         mixture = Mixture.of(maker, options.data_weights) if options.data_weights else None
         if mixture:
-            say("\n".join(mixture.lines(self.reader.inputs.entries, options.epoch_limit)))
+            say("\n".join(mixture.lines(self.reader.inputs.entries, recipe.epochs)))
         return Stream(
             maker,
-            lanes,
+            recipe.micro_batches,
             options.seed,
             processes.process_index,
             processes.num_processes,
             workers=0 if on_cpu or small else min(MOST_WORKERS, threads),
-            epochs=0 if on_cpu else options.epoch_limit or math.inf,
+            epochs=0 if on_cpu else recipe.epochs or math.inf,
             mixture=mixture,
             order=self.order,
+            head_start=self.head_start,
         )
 
-    def held_out_batches(
-        self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int
-    ) -> list[Batch] | None:
+    def held_out_batches(self, tokenizer: Tokenizer, recipe: Recipe) -> list[Batch] | None:
         """This process's share, or None if the run has nothing to evaluate on."""
-        examples = self.reader.format.encode(self.held_out_records, tokenizer, options.max_seq_len).examples
-        if self.held_out_records and not examples:
+        batches = self.batches_of(self.held_out_records, tokenizer, recipe)
+        if self.held_out_records and batches is None:
             warn("No held-out row fits --max_seq_len, so the run has no held-out loss.")
-        return _share_of(examples, options, rank, processes)
+        return batches
 
-    def held_out_batches_by_source(
-        self, tokenizer: Tokenizer, options: TrainOptions, rank: int, processes: int
-    ) -> list[list[Batch]]:
-        encoded = (self.reader.format.encode(each, tokenizer, options.max_seq_len) for each in self.held_out_by_source)
-        return [_share_of(each.examples, options, rank, processes) or [] for each in encoded]
+    def batches_of(self, records: list[Any], tokenizer: Tokenizer, recipe: Recipe) -> list[Batch] | None:
+        return _share_of(self.reader.format.encode(records, tokenizer, recipe.max_seq_len).examples, recipe)
+
+    def curve_sample(self) -> tuple[list[Any], float]:
+        """Held-out rows for the points of the curve, and their share of all. Any run on this data gets the same."""
+        rows = self.reader.format
+
+        def size_of(record: Any) -> int:
+            return sum(len(text.encode()) for text in rows.texts(record))
+
+        records, total = self.held_out_records, sum(map(size_of, self.held_out_records))
+        if total <= 2 * CURVE_BYTES:
+            return records, 1.0
+        if isinstance(rows, Documents):  # A whole book may be one row.
+            records = [piece for record in records for piece in pieces_of(record, CURVE_PIECE_BYTES)]
+        sample, size = list[Any](), 0
+        for record in sorted(records, key=self.reader.content_hash):
+            if size >= CURVE_BYTES and len(sample) >= FEWEST_CURVE_ROWS:
+                break
+            sample.append(record)
+            size += size_of(record)
+        return sample, size / total
 
 
-def _share_of(examples: list[Example], options: TrainOptions, rank: int, processes: int) -> list[Batch] | None:
-    groups = group_examples(examples, options.batch_size, options.max_seq_len)
-    return [Batch.of(group, options.max_seq_len) for group in groups[rank::processes]] if groups else None
+def _share_of(examples: list[Example], recipe: Recipe) -> list[Batch] | None:
+    processes = PartialState()
+    groups = group_examples(examples, recipe.batch_size, recipe.max_seq_len)
+    ours = groups[processes.process_index :: processes.num_processes]
+    return [Batch.of(group, recipe.max_seq_len) for group in ours] if groups else None
 
 
 def _as_at_first(sources: list[Source], fingerprints: list[str]) -> list[Source]:

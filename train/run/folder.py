@@ -15,14 +15,14 @@ from filelock import FileLock, Timeout
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import atomic_write, set_aside, write_error
-from mindling.locate import STARTING_MODEL, checkpoint_folders, is_hub_name, is_run_folder, made_by_run
+from mindling.locate import RECIPE, STARTING_MODEL, checkpoint_folders, is_hub_name, is_run_folder, made_by_run
 from mindling.manifest import MANIFEST
 from mindling.model.folder import find_base, save_model
 from mindling.model.record import read_stages
 from mindling.train.checkpoint.files import journal_path, newest_whole, read_state
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.options import TrainOptions
-from mindling.train.options.settings import RUNS, config_values, read_toml, saved_settings
+from mindling.train.options.settings import RUNS, read_toml, saved_settings
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.stage import Stage
 
@@ -37,6 +37,7 @@ RUN_CONTENTS = (
     STARTING_MODEL,
     "curves.png",
     "verdict.json",
+    RECIPE,
 )
 
 
@@ -123,7 +124,7 @@ def opened(options: TrainOptions) -> Iterator[tuple[Path, Path | None]]:
         yield folder, checkpoint
 
 
-def write_config(options: TrainOptions, folder: Path) -> None:
+def write_config(settings: dict[str, Any], folder: Path) -> None:
     path = folder / "config.toml"
     if path.exists() and path.read_bytes() != tomli_w.dumps(read_toml(path)).encode(errors="surrogateescape"):
         # Comments, or a layout of the user's own. It is copied, since a run must never be without its config.toml.
@@ -131,14 +132,22 @@ def write_config(options: TrainOptions, folder: Path) -> None:
             aside.write_bytes(path.read_bytes())
         say(f"config.toml was edited by hand, and is kept as {set_aside(copy, folder / 'config-edited.toml')}.")
     with atomic_write(path) as aside:
-        aside.write_bytes(tomli_w.dumps(config_values(options)).encode(errors="surrogateescape"))
+        aside.write_bytes(tomli_w.dumps(settings).encode(errors="surrogateescape"))
 
 
 @dataclass(frozen=True)
 class EarlierRun:
     checkpoint: Path
-    identity: dict[str, Any]
+    state: dict[str, Any]
     config: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return self.checkpoint.parent.parent
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return dict(self.state["identity"])
 
     def had(self, flag: str, name: str | None) -> bool:
         """Whether `name` is the path or the Hub id that this flag was given before."""
@@ -152,7 +161,7 @@ class EarlierRun:
 def earlier_run(options: TrainOptions) -> EarlierRun | None:
     if not options.resume or options.out_dir is None or not (checkpoint := newest_whole(options.out_dir, quiet=True)):
         return None
-    return EarlierRun(checkpoint, read_state(checkpoint)["identity"], saved_settings(options.out_dir))
+    return EarlierRun(checkpoint, read_state(checkpoint), saved_settings(options.out_dir))
 
 
 def initial_model_of(stage: Stage, earlier: EarlierRun | None) -> InitialModel:
@@ -196,7 +205,7 @@ def keep_base(stage: Stage, initial: InitialModel, folder: Path, resumed: bool) 
 
 
 def _base_of(earlier: EarlierRun, name: str) -> str:
-    if (copy := earlier.checkpoint.parent.parent / STARTING_MODEL).is_dir():
+    if (copy := earlier.folder / STARTING_MODEL).is_dir():
         return str(copy)
     stages = read_stages(earlier.checkpoint) or read_stages(earlier.checkpoint / "adapter")
     try:

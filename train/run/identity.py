@@ -19,8 +19,9 @@ from mindling.train.data.rows.checking import first_rows
 from mindling.train.data.rows.reader import Reader
 from mindling.train.objectives import Objective
 from mindling.train.options import TrainOptions
-from mindling.train.options.settings import KEPT_ON_RESUME
-from mindling.train.run.data import ORDER, PIECE_BYTES, WAS_MIGRATED, RunData
+from mindling.train.options.settings import KEPT_ON_RESUME, effective_values
+from mindling.train.recipe import Recipe
+from mindling.train.run.data import HEAD_START, JOINED_PIECES, ORDER, PIECE_BYTES, WAS_MIGRATED, RunData
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.migration import READER_VERSION, THIS_READER
 
@@ -41,20 +42,25 @@ UNSET: dict[str, Any] = {"--columns": [], "--data_weights": [], "--rope_scaling_
 UNSET |= {"--prompt_noise": 0.0} | {f"--{name}": None for name in EXPERT_FLAGS}
 
 
-def identity_of(options: TrainOptions, initial: InitialModel, tokenizer: Tokenizer, data: RunData) -> dict[str, Any]:
-    kept = {name: value for name, value in asdict(options).items() if name in KEPT_ON_RESUME}
+def identity_of(
+    options: TrainOptions, recipe: Recipe, initial: InitialModel, tokenizer: Tokenizer, data: RunData
+) -> dict[str, Any]:
+    values = effective_values(options, recipe.settings())
+    kept = {name: value for name, value in values.items() if name in KEPT_ON_RESUME}
     return {
         "stage": options.stage,
         **{f"--{name}": list(value) if isinstance(value, tuple) else value for name, value in kept.items()},
         "data": [source.watch.fingerprint if source.watch else source.fingerprint() for source in data.reader.files],
         **file_digests(options, data.reader),
         PIECE_BYTES: data.piece_bytes,
+        JOINED_PIECES: data.joined_pieces,
+        HEAD_START: asdict(data.head_start),
         WAS_MIGRATED: data.was_migrated,
         ORDER: data.order,
         READER_VERSION: THIS_READER,
         "tokenizer": tokenizer.fingerprint,
         "starting model": initial.fingerprint,
-        "held-out share (--val_path, --val_fraction)": 0 if options.val_path else options.val_fraction,
+        "held-out share (--val_path, --val_fraction)": 0 if options.val_path else recipe.val_fraction,
     }
 
 
@@ -126,7 +132,9 @@ def _teachers_of(reader: Reader) -> list[str]:
     return sorted({name for name in names if isinstance(name, str)})
 
 
-def stage_record(options: TrainOptions, initial: InitialModel, data: RunData, objective: Objective) -> dict[str, Any]:
+def stage_record(
+    options: TrainOptions, recipe: Recipe, initial: InitialModel, data: RunData, objective: Objective
+) -> dict[str, Any]:
     """This goes wherever the model goes, so it holds no local paths."""
     files = [Path(name).name for source in data.reader.files for name, _ in source.parts]
     if len(files) > FILES_RECORDED:
@@ -135,9 +143,9 @@ def stage_record(options: TrainOptions, initial: InitialModel, data: RunData, ob
         "stage": options.stage,
         "data": files if options.data_path else ["built-in generated sample"],
         **({"written_by": teachers} if (teachers := _teachers_of(data.reader)) else {}),
-        "optimizer": options.optimizer,
-        "learning_rate": options.learning_rate,
-        "max_seq_len": options.max_seq_len,
+        "optimizer": recipe.optimizer,
+        "learning_rate": recipe.learning_rate,
+        "max_seq_len": recipe.max_seq_len,
         **({"rope_scaling_factor": options.rope_scaling_factor} if options.rope_scaling_factor else {}),
         "lora_rank": getattr(options, "lora_rank", 0),
         "base": options.model

@@ -19,21 +19,21 @@ from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.vocabulary import train_tokenizer
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.options import DistillOptions, PretrainOptions, TrainOptions, TuneOptions
+from mindling.train.recipe import Recipe, largest_shape
 
 
 @dataclass(frozen=True)
 class InitialModel:
-    build: Callable[[Tokenizer], GPT]
-    """Makes the model to train, once the tokenizer is known."""
+    build: Callable[[Tokenizer, Recipe], GPT]
+    """Makes the model to train, once the tokenizer and the recipe are known."""
     tokenizer: Tokenizer | None
     """None if the run has to train one."""
     shape: ModelConfig
+    """Of a new model, the largest that its recipe could choose."""
     stages: list[dict[str, Any]] = field(default_factory=list)
     """How the weights came to be, oldest stage first."""
     fingerprint: str | None = None
     """Of the weights, unless they are new."""
-    settings: dict[str, Any] = field(default_factory=dict)
-    """The values of options that were left to a default."""
     loaded: LoadedModel | None = None
     """The weights, unless they are new. `build` may change them."""
 
@@ -53,7 +53,7 @@ def model_to_pretrain(options: PretrainOptions) -> InitialModel:
     for name, value in (preset | options.shape_flags).items():
         if value != (actual := getattr(loaded.model.config, name)):
             raise MindlingError(f"--model has {name} {actual}, not {value}. Leave out the shape flags.")
-    return _starting_from(loaded, lambda _: loaded.model)
+    return _starting_from(loaded, lambda: loaded.model)
 
 
 def model_to_tune(options: TuneOptions) -> InitialModel:
@@ -61,7 +61,7 @@ def model_to_tune(options: TuneOptions) -> InitialModel:
     loaded = load_base(options, to_chat=True)
     new_tokens = unlearned_chat_tokens(loaded) if options.lora_rank else []
     loaded.tokenizer = as_chat_tokenizer(loaded.tokenizer)
-    return _starting_from(loaded, lambda _: with_adapter(loaded.model, options, new_tokens))
+    return _starting_from(loaded, lambda: with_adapter(loaded.model, options, new_tokens))
 
 
 def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) -> InitialModel:
@@ -82,7 +82,7 @@ def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) ->
     new_tokens = unlearned_chat_tokens(student.loaded) if student.loaded and on_chats and options.lora_rank else []
     return replace(
         student,
-        build=lambda tokenizer: with_adapter(student.build(tokenizer), options, new_tokens),
+        build=lambda tokenizer, recipe: with_adapter(student.build(tokenizer, recipe), options, new_tokens),
         tokenizer=as_chat_tokenizer(student.tokenizer) if on_chats else student.tokenizer,
     )
 
@@ -111,8 +111,6 @@ def load_base(options: TrainOptions, to_chat: bool = False) -> LoadedModel:
             f"--tokenizer {options.tokenizer} is not the tokenizer that {options.model} was trained with, "
             "so its ids would mean other things to the model. Leave out --tokenizer."
         )
-    positions = max(loaded.model.config.max_position_embeddings, options.max_seq_len)
-    loaded.model.config = replace(loaded.model.config, max_position_embeddings=positions)
     return loaded
 
 
@@ -148,27 +146,28 @@ def own_tokenizer(vocab_size: int, reader: Reader, held_out: Collection[int], ch
 
 
 def new_model(options: PretrainOptions, tokenizer: Tokenizer | None) -> InitialModel:
-    shape = options.shape()
-    check_vocab_size(shape.vocab_size)
+    if options.vocab_size:
+        check_vocab_size(options.vocab_size)
     if options.rope_scaling_factor:
         raise MindlingError("--rope_scaling_factor stretches a trained --model. For a new one, just set --max_seq_len.")
     if tokenizer and options.vocab_size not in (None, tokenizer.vocab_size):
         raise MindlingError(f"--tokenizer has {tokenizer.vocab_size} tokens. Leave out --vocab_size.")
 
-    def build(tokenizer: Tokenizer) -> GPT:
-        model = GPT(replace(shape, vocab_size=tokenizer.vocab_size))
-        if options.zero_init:
+    def build(tokenizer: Tokenizer, recipe: Recipe) -> GPT:
+        model = GPT(replace(recipe.shape, vocab_size=tokenizer.vocab_size))
+        if recipe.zero_init:
             model.zero_output_projections()
         return model
 
-    vocab_size = tokenizer.vocab_size if tokenizer else shape.vocab_size
-    names = SHAPE_FLAGS + (EXPERT_FLAGS if shape.num_experts else ())
-    settings: dict[str, Any] = {name: getattr(shape, name) for name in names} | {"vocab_size": vocab_size}
-    if not options.shape_flags.keys() >= set(SHAPE_FLAGS):  # A shape that is all spelled out owes nothing to a preset.
-        settings["preset"] = options.preset_name
-    return InitialModel(build, tokenizer, replace(shape, vocab_size=vocab_size), settings=settings)
+    return InitialModel(build, tokenizer, largest_shape(options, tokenizer.vocab_size if tokenizer else None))
 
 
-def _starting_from(loaded: LoadedModel, build: Callable[[Tokenizer], GPT]) -> InitialModel:
+def _starting_from(loaded: LoadedModel, prepare: Callable[[], GPT]) -> InitialModel:
+    def build(tokenizer: Tokenizer, recipe: Recipe) -> GPT:
+        model = prepare()
+        positions = max(model.config.max_position_embeddings, recipe.max_seq_len)
+        model.config = replace(model.config, max_position_embeddings=positions)
+        return model
+
     config, fingerprint = loaded.model.config, weights_fingerprint(loaded.model)
     return InitialModel(build, loaded.tokenizer, config, loaded.stages, fingerprint, loaded=loaded)

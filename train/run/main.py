@@ -19,11 +19,9 @@ from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.augment import Augmenter
 from mindling.train.checkpoint.average import WeightAverage
 from mindling.train.checkpoint.checkpointer import Checkpointer
-from mindling.train.checkpoint.files import read_state
 from mindling.train.checkpoint.results import ModelWriter, result_step
 from mindling.train.checkpoint.tensors import restore_weights
-from mindling.train.data.batching.lanes import LanePosition
-from mindling.train.data.batching.source import DataPosition, SourceError
+from mindling.train.data.batching.source import SourceError
 from mindling.train.guard.recovery import Recovery
 from mindling.train.guard.signals import StopRequest, resume_command
 from mindling.train.hardware import cpu
@@ -36,8 +34,9 @@ from mindling.train.objectives import Objective
 from mindling.train.objectives.routing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import TrainOptions
-from mindling.train.options.resolve import leaves_batch_size_open
-from mindling.train.progress import ResumeState, RunProgress
+from mindling.train.options.settings import config_values
+from mindling.train.progress import USUAL_INTERVAL, Deadline, ResumeState, RunProgress
+from mindling.train.recipe import Recipe
 from mindling.train.report.baselines import BYTES_READ, Baselines
 from mindling.train.report.evaluation import Evaluator, HeldOut, HeldOutBatches, measure_together
 from mindling.train.report.metrics import Metrics, refuse_missing_trackers, trackers
@@ -49,6 +48,7 @@ from mindling.train.run import folder as run_folder
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
 from mindling.train.run.initial_model import InitialModel, own_tokenizer
+from mindling.train.run.reasons import write_reasons
 from mindling.train.run.stage import Stage
 from mindling.train.update import WeightUpdater
 
@@ -60,6 +60,7 @@ def run_stage(stage: Stage) -> Path:
     refuse_unsupported(stage.options)
     refuse_missing_trackers(stage.options)
     stage.options.refuse_mistyped_end()
+    deadline = Deadline.of(stage.options)
     if stage.options.push_to_hub:
         from mindling.exchange import hub  # Few runs need it, and it is slow to import.
 
@@ -79,35 +80,32 @@ def run_stage(stage: Stage) -> Path:
         cpu.use_cores(stage.options.num_threads, processes.device)
         refuse_to_swap(processes.device)
 
-        # 3. Choose whatever the settings leave open: first what suits the data, then, with a tokenizer, the rest.
-        saved = earlier.config if earlier else {}
-        machine = choosing.measure_machine(stage.options, initial.shape.hidden_size, saved)
-        if earlier is None:
-            stage, initial = choosing.fitted_to_data(stage, initial, data, machine)
-        data.prepared(stage.options).refuse_patience_without_held_out(stage.options.patience)
+        # 3. Choose whatever the settings leave open: first the model and the length, then, with a tokenizer, the rest.
+        begun = choosing.begin(stage.options, initial, data, earlier, deadline, stage.longest_rows)
+        draft = begun.draft
+        data.prepared(draft.values["val_fraction"], draft.context)
+        data.refuse_patience_without_held_out(stage.options.patience)
         folder, checkpoint = stack.enter_context(run_folder.opened(stage.options))
         stack.enter_context(recordable_stream(processes.device, wanted=bool(stage.options.cuda_graphs)))
         tokenizer = initial.tokenizer or own_tokenizer(
-            initial.shape.vocab_size, data.reader, data.held_out_hashes, checkpoint
+            draft.shape.vocab_size, data.reader, data.held_out_hashes, checkpoint
         )
-        state = read_state(checkpoint) if checkpoint else {}
-        options, lanes, notes = choosing.resolved(stage.options, initial, tokenizer, data, machine, state, saved)
-        options = options.filled(out_dir=folder, **_absolute_paths(options), **initial.settings)
-        for note in notes:
-            say(note)
+        recipe = begun.finish(data, tokenizer)
+        options = draft.options.filled(out_dir=folder, **_absolute_paths(stage.options))
 
         # 4. A resumed run has to be the one that was saved.
-        identity, was = identity_of(options, initial, tokenizer, data) | stage.kept_on_resume, state.get("identity", {})
+        state, saved = (earlier.state, earlier.config) if earlier else ({}, {})
+        identity = identity_of(options, recipe, initial, tokenizer, data) | stage.kept_on_resume
+        was = state.get("identity", {})
         if checkpoint:
             refuse_changes(was, identity, [source.name for source in data.reader.files])
-        asked = options.batch_size if leaves_batch_size_open(stage.options) else stage.options.batch_size
-        identity[ASKED_BATCH_SIZE] = was.get(ASKED_BATCH_SIZE, asked)
+        identity[ASKED_BATCH_SIZE] = was.get(ASKED_BATCH_SIZE, recipe.batch_size)
 
         # 5. Build the loop: new, or as its checkpoint left it.
-        loop = _build_loop(stage, options, initial, tokenizer, data, lanes, identity, folder, checkpoint)
+        loop = _build_loop(stage, options, recipe, initial, tokenizer, data, deadline, identity, checkpoint)
         if checkpoint:
             # After the user has changed the rate or the precision, what was tried with the old ones says nothing.
-            if any(name in saved and saved[name] != getattr(options, name) for name in ("learning_rate", "dtype")):
+            if any(name in saved and saved[name] != getattr(recipe, name) for name in ("learning_rate", "dtype")):
                 loop.recovery.guard.restore(state["guard"])
                 loop.recovery.forget_retries(checkpoint_step(checkpoint))
             loop.recovery.resume(checkpoint)
@@ -116,10 +114,12 @@ def run_stage(stage: Stage) -> Path:
 
         # 6. Train. A run can be at its end without its results: after a kill, or when its limit has been lowered.
         if loop.progress.finished and on_first_process(lambda: result_step(folder / "model")) == loop.progress.step:
-            summary.announce_already_finished(options, folder)
+            summary.announce_already_finished(loop.progress, folder)
         else:
-            on_first_process(lambda: run_folder.write_config(options, folder))
-            _train(options, loop, resumed=checkpoint is not None)
+            on_first_process(lambda: run_folder.write_config(config_values(options, recipe.settings()), folder))
+            on_first_process(lambda: write_reasons(folder, options, recipe, draft.time))
+            summary.announce_recipe(options, recipe, begun.advice, resumed=checkpoint is not None)
+            _train(options, recipe, loop, resumed=checkpoint is not None)
             summary.announce_end(loop, stage.try_with)
         is_first = processes.is_main_process
         del loop  # DDP has to go before its process group does.
@@ -143,53 +143,54 @@ def _absolute_paths(options: TrainOptions) -> dict[str, Any]:
 def _build_loop(
     stage: Stage,
     options: TrainOptions,
+    recipe: Recipe,
     initial: InitialModel,
     tokenizer: Tokenizer,
     data: RunData,
-    lanes: int,
+    deadline: Deadline | None,
     identity: dict[str, Any],
-    folder: Path,
     checkpoint: Path | None,
 ) -> TrainingLoop:
     """Each part is complete when it is made, and is handed to those below it."""
-    processes = PartialState()
-    accelerator = build_accelerator(options, processes.device, trackers(options, folder))
-    metrics = Metrics(accelerator, options, folder)
+    folder = Path(str(options.out_dir))
+    accelerator = build_accelerator(options, recipe, PartialState().device, trackers(options, folder))
+    metrics = Metrics(accelerator, options, config_values(options, recipe.settings()), folder)
 
     # The model, its loss, and what updates it.
     torch.manual_seed(options.seed)
     base = run_folder.keep_base(stage, initial, folder, resumed=checkpoint is not None)
-    model = initial.build(tokenizer).to(accelerator.device)
+    model = initial.build(tokenizer, recipe).to(accelerator.device)
     objective = stage.objective(model)  # Before the checkpoint's weights: DPO's reference is the initial model.
-    model.dropout = torch.tensor(options.dropout, device=model.device) if options.dropout else None
+    model.dropout = torch.tensor(recipe.dropout, device=model.device) if recipe.dropout else None
     if model.config.num_experts:
         objective = Balanced(objective, options.router_aux_loss_coef)
     if checkpoint is not None:
         restore_weights(checkpoint, model)
     baselines = _baselines(data, objective)
-    start = ResumeState(DataPosition([LanePosition()] * lanes))
-    eval_interval = options.eval_interval or options.guarded_eval_interval
-    progress = RunProgress(options, start, eval_interval, options.save_interval, has_quiz=bool(baselines.quiz))
+    start = ResumeState(data.first_position(recipe))
+    progress = RunProgress(recipe, start, options.patience, deadline, has_quiz=bool(baselines.quiz))
     updater = WeightUpdater(
         accelerator,
         objective,
-        build_optimizer(model, options, options.dtype),
+        build_optimizer(model, recipe),
         options.grad_clip,
         options.gradient_checkpointing,
         tell=lambda detail: metrics.event(progress.step + 1, "out_of_memory", detail),
     )
-    precision = Precision(accelerator, updater.prepared, options)
+    precision = Precision(accelerator, updater.prepared, options, recipe.dtype)
 
     # The batches to train on, and those to measure with.
-    source = stage.source(data.stream(tokenizer, options, lanes, processes), objective)
-    share = tokenizer, options, processes.process_index, processes.num_processes
-    batches = data.held_out_batches(*share)
-    probe_rows = None if stage.held_out else data.probe_batches(*share)
+    source = stage.source(data.stream(tokenizer, options, recipe), objective)
+    batches = data.held_out_batches(tokenizer, recipe)
+    probe_rows = None if stage.held_out else data.probe_batches(tokenizer, recipe)
     held_out: HeldOut | None = None
     if batches is not None and stage.held_out:
         held_out = stage.held_out(source, data.held_out_records)
     elif batches is not None:
-        held_out = HeldOutBatches(updater, tokenizer, options, data.held_out_batches_by_source(*share) or [batches])
+        by_source = [data.batches_of(each, tokenizer, recipe) or [] for each in data.held_out_by_source]
+        sample, share = data.curve_sample()
+        sample_batches = batches if share == 1 else data.batches_of(sample, tokenizer, recipe) or []
+        held_out = HeldOutBatches(updater, tokenizer, by_source or [batches], sample_batches, share)
     chosen_samples = ChosenSamples(model, tokenizer, options.sample_prompts, as_chat=stage.try_with == "chat")
 
     def write_samples() -> list[Sample]:
@@ -200,18 +201,17 @@ def _build_loop(
 
     held_out_hash = sum(map(data.reader.content_hash, data.held_out_records)) % 2**53  # Exact in any JSON reader.
     fills_curve = options.eval_interval is None
-    evaluator = Evaluator(
-        progress.evaluating, fills_curve, updater, held_out, held_out_hash, write_samples, progress, metrics
-    )
+    interval = options.eval_interval or options.guarded_eval_interval or (USUAL_INTERVAL if options.patience else None)
+    evaluator = Evaluator(interval, fills_curve, updater, held_out, held_out_hash, write_samples, progress, metrics)
 
     # Saving, and going back to what was saved.
     guard = stage.guard(options, objective.spike_margin)
-    record = stage_record(options, initial, data, objective) | {"chats": stage.try_with == "chat"}
+    record = stage_record(options, recipe, initial, data, objective) | {"chats": stage.try_with == "chat"}
     writer = ModelWriter(model, tokenizer, [*initial.stages, record], base)
     # An average needs held-out rows that can show it to be better, and fp32 weights, which DeepSpeed cuts up.
     average = WeightAverage(model, progress, is_wanted=evaluator.size.is_enough and not updater.parallelism.is_sharded)
     checkpointer = Checkpointer(
-        progress.saving,
+        options.save_interval,
         options.keep_checkpoints,
         folder,
         identity,
@@ -226,7 +226,7 @@ def _build_loop(
     data_name = {"dpo": "pairs", "grpo": "prompts"}.get(options.stage, "chats" if record["chats"] else "text")
     return TrainingLoop(
         source=source,
-        augmenter=Augmenter(tokenizer, options.seed, options.dropout, getattr(options, "token_splitting", 0)),
+        augmenter=Augmenter(tokenizer, options.seed, recipe.dropout, recipe.token_splitting),
         updater=updater,
         progress=progress,
         average=average,
@@ -235,7 +235,7 @@ def _build_loop(
         evaluator=evaluator,
         checkpointer=checkpointer,
         result=ResultChooser(evaluator, checkpointer, baselines, data_name),
-        stop=StopRequest(resume_command(options)),
+        stop=StopRequest(resume_command(options.filled(num_threads=recipe.num_threads, compile=recipe.compile))),
     )
 
 
@@ -251,11 +251,11 @@ def _baselines(data: RunData, objective: Objective) -> Baselines:
     return Baselines.of(training, data.held_out_records, reader.format.texts)
 
 
-def _train(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
+def _train(options: TrainOptions, recipe: Recipe, loop: TrainingLoop, resumed: bool) -> None:
     with closing(loop.source), closing(loop.reporter.metrics), closing(loop.checkpointer), loop.reporter.bar, loop.stop:
         loop.source.seek(loop.progress.now.data)
         try:
-            _begin(options, loop, resumed)
+            _begin(options, recipe, loop, resumed)
             loop.run()
         except BaseException as error:
             loop.reporter.report_stop()
@@ -265,15 +265,15 @@ def _train(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
     loop.reporter.report.write(read_stages(loop.checkpointer.folder / "model")[-1])
 
 
-def _begin(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
+def _begin(options: TrainOptions, recipe: Recipe, loop: TrainingLoop, resumed: bool) -> None:
     metrics, step = loop.reporter.metrics, loop.progress.step
     metrics.start_trackers()
-    summary.announce_start(options, loop)
-    loop.updater.runner.fit_memory(options)
+    summary.announce_start(options, recipe, loop)
+    loop.updater.runner.fit_memory(recipe)
     if not loop.recovery.guard.recent.probe_losses:
         loop.recovery.probe_if_due(step)
     if resumed:
-        summary.announce_extension(options, loop)
+        summary.announce_extension(loop)
         metrics.event(step, "resume", f"continuing from step {step}")
     else:
         metrics.rewind(-1)
@@ -281,7 +281,7 @@ def _begin(options: TrainOptions, loop: TrainingLoop, resumed: bool) -> None:
         raise MindlingError("The model's loss is not finite before training. Try --dtype float32, or another --model.")
     if not resumed:
         loop.checkpointer.save()  # So that there is something to roll back to from the first step on.
-    is_wanted = options.compile or options.cuda_graphs or caches_every_shape(loop.updater.accelerator.device)
+    is_wanted = recipe.compile or options.cuda_graphs or caches_every_shape(loop.updater.accelerator.device)
     if is_wanted and not loop.progress.finished:
-        wishes = {"compile": bool(options.compile), "cuda_graphs": bool(options.cuda_graphs)}
-        loop.updater.runner.speed_up(loop.source.peek(), options, **wishes)
+        wishes = {"compile": recipe.compile, "cuda_graphs": bool(options.cuda_graphs)}
+        loop.updater.runner.speed_up(loop.source.peek(), recipe, **wishes)

@@ -10,17 +10,34 @@ from mindling.devices import device_label
 from mindling.figures import describe_figures
 from mindling.locate import REPORT
 from mindling.model.record import read_stages
-from mindling.text import counted
+from mindling.text import counted, share_or_times
 from mindling.train.checkpoint.results import kept_name, result_step
 from mindling.train.hardware.cpu import has_native_bf16
 from mindling.train.loop import TrainingLoop
 from mindling.train.optim.schedule import rate_factor
 from mindling.train.options import TrainOptions
 from mindling.train.options.groups import ScheduleOptions
+from mindling.train.options.length import LIMITS, Length
+from mindling.train.progress import RunProgress
+from mindling.train.recipe import Recipe
 from mindling.train.report.verdict import read_verdict
+from mindling.train.run.reasons import describe
+
+MANY_ACCUMULATION_STEPS = 64
 
 
-def announce_start(options: TrainOptions, loop: TrainingLoop) -> None:
+def announce_recipe(options: TrainOptions, recipe: Recipe, advice: list[str], resumed: bool) -> None:
+    if not resumed:
+        say(describe(options, recipe))
+    elif options.accumulation_steps not in (None, recipe.accumulation_steps):
+        say(f"The run keeps its micro-batches ({recipe.micro_batches} an update), so --accumulation_steps is not used.")
+    if recipe.accumulation_steps > MANY_ACCUMULATION_STEPS:
+        warn(f"{recipe.accumulation_steps} accumulation steps make updates rare. Lower --accumulation_steps.")
+    for sentence in advice:
+        say(sentence)
+
+
+def announce_start(options: TrainOptions, recipe: Recipe, loop: TrainingLoop) -> None:
     accelerator, model, lanes = (
         loop.updater.accelerator,
         loop.updater.objective.model,
@@ -39,29 +56,30 @@ def announce_start(options: TrainOptions, loop: TrainingLoop) -> None:
         "Precision": loop.recovery.precision.dtype,
         "Processes": accelerator.num_processes,
         "Model": f"{shape}, {parameters:,} parameters" + (f", {trained:,} trained" if trained < parameters else ""),
-        "Update": f"up to {lanes * options.batch_size * options.max_seq_len:,} tokens; "
+        "Update": f"up to {lanes * recipe.batch_size * recipe.max_seq_len:,} tokens; "
         f"{counted(accelerator.gradient_accumulation_steps, 'accumulation step')} "
-        f"of {options.batch_size} x {options.max_seq_len}",
-        "Planned": _plan(options, steps_per_epoch),
+        f"of {recipe.batch_size} x {recipe.max_seq_len}",
+        "Planned": _plan(options, recipe, steps_per_epoch),
     }
     say("\n".join(f"{name:<11} {value}" for name, value in lines.items()))
-    if not on_gpu and options.dtype != "float32" and not (options.dtype == "bfloat16" and has_native_bf16()):
-        warn(f"This CPU is probably far slower in {options.dtype} than with --dtype float32.")
+    if not on_gpu and recipe.dtype != "float32" and not (recipe.dtype == "bfloat16" and has_native_bf16()):
+        warn(f"This CPU is probably far slower in {recipe.dtype} than with --dtype float32.")
 
 
-def announce_already_finished(options: ScheduleOptions, folder: Path) -> None:
-    limits = {"--epochs": options.epoch_limit, "--max_steps": options.max_steps, "--max_minutes": options.max_minutes}
-    flags = " and ".join(flag for flag, limit in (limits | {"--patience": options.patience}).items() if limit)
-    say(f"The run in {folder} has already finished. To train it further, raise {flags}.")
+def announce_already_finished(progress: RunProgress, folder: Path) -> None:
+    flags = [f"--{name}" for name in LIMITS if getattr(progress.recipe, name)]
+    if progress.patience:
+        flags.append("--patience")
+    say(f"The run in {folder} has already finished. To train it further, raise {' and '.join(flags)}.")
 
 
-def announce_extension(options: TrainOptions, loop: TrainingLoop) -> None:
+def announce_extension(loop: TrainingLoop) -> None:
     model, progress = loop.checkpointer.folder / "model", loop.progress
     if model.is_dir() and not progress.finished:
         say(f"This run has finished before. When it does again, the earlier model moves to {kept_name(model)}.")
         if result_step(model) == progress.step:
-            factor = rate_factor(options, progress.step + 1, progress.share) * loop.recovery.rate_factor
-            rate = options.peak_rate * factor
+            factor = rate_factor(progress.recipe, progress.step + 1, progress.share) * loop.recovery.rate_factor
+            rate = progress.recipe.learning_rate * factor
             say(
                 f"The schedule is stretched over the new length, so the learning rate, which had annealed, "
                 f"goes on at {rate:.2g}. Expect the loss to rise for a while, and to fall again as the rate does."
@@ -80,8 +98,6 @@ def announce_end(loop: TrainingLoop, try_with: str) -> None:
     )
     if figures:
         say(f"Held-out {describe_figures(figures, loop.updater.objective.declared)}.")
-    if loop.progress.was_cut_short:
-        say(f"The time limit ended the run early, after {state.data.epochs_done:.2g} x the data.")
     if loop.progress.out_of_patience:
         waited = counted(state.evaluations_since_best, "evaluation")
         say(f"--patience ended the run, after {waited} without a better result.")
@@ -97,16 +113,17 @@ def announce_end(loop: TrainingLoop, try_with: str) -> None:
         say(f"Try it:\n  mindling {try_with} --model {shell_command([folder])}")
 
 
-def _plan(options: ScheduleOptions, steps_per_epoch: int) -> str:
-    limits = [counted(options.max_steps, "step")] if options.max_steps else []
-    if options.epoch_limit:
-        limits.append(
-            f"{options.epoch_limit:g} x the data, about {counted(round(steps_per_epoch * options.epoch_limit), 'step')}"
-        )
-    if options.max_minutes and not options.end_by:
-        limits.append(counted(float(f"{options.max_minutes:.3g}"), "minute"))
+def _plan(options: ScheduleOptions, length: Length, steps_per_epoch: int) -> str:
+    limits = [counted(length.max_steps, "step")] if length.max_steps else []
+    if length.max_tokens:
+        limits.append(counted(length.max_tokens, "token"))
+    if length.epochs:
+        steps = counted(round(steps_per_epoch * length.epochs), "step")
+        limits.append(f"reading {share_or_times(length.epochs, 'the data')}, in about {steps}")
+    if minutes := min(filter(None, (length.max_minutes, options.within_minutes)), default=None):
+        limits.append(counted(float(f"{minutes:.3g}"), "minute"))
     if options.end_by:
         limits.append(f"until {datetime.fromisoformat(options.end_by).astimezone():%H:%M:%S}")
-    return " or ".join(limits) + (
-        "" if options.epoch_limit else f" (an epoch is about {counted(steps_per_epoch, 'step')})"
-    )
+    if length.epochs:
+        return " or ".join(limits)
+    return f"{' or '.join(limits)} (an epoch is about {counted(steps_per_epoch, 'step')})"

@@ -28,12 +28,29 @@ class LanePosition:
     dropped: int = 0
     truncated: int = 0
     order: int = 0
-    """Which of the run's orders of data `pool` and `offset` count in. Only a migration begins another."""
+    """Which of the run's orders of data `pool` and `offset` count in. A migration begins another."""
 
     def carried_over(self, order: int, share: float, pools: int, size_of: Callable[[int], int]) -> "LanePosition":
         """The place that lies as far into an epoch of another order, so that the schedule goes on without a jump."""
         pool = int(share * pools)
         return replace(self, order=order, pool=pool, offset=int((share * pools - pool) * size_of(pool)))
+
+
+@dataclass(frozen=True)
+class HeadStart:
+    """How far the model had read this very text, in the run that made it. A new run goes on in that run's order."""
+
+    passes: float = 0.0
+    seed: int | None = None
+
+    @property
+    def epoch(self) -> int:
+        return int(self.passes)
+
+    @property
+    def share(self) -> float:
+        """Of that epoch."""
+        return self.passes - self.epoch
 
 
 class Lane:
@@ -103,9 +120,13 @@ class Stream:
         epochs: float = 0,
         mixture: Mixture | None = None,
         order: int = 0,
+        head_start: HeadStart | None = None,
     ) -> None:
         """`workers` are processes that tokenize. Up to `epochs`, each epoch's first pools are made ahead of time."""
         self.maker, self.lane_count, self.seed, self.mixture = maker, lane_count, seed, mixture
+        self.head_start = head_start or HeadStart()
+        if self.head_start.seed is not None:
+            self.seed = self.head_start.seed
         self.owned, self.order = range(rank, lane_count, processes), order
         self.micro_batches_each = -(-lane_count // processes)
         self.empty_batch = Batch.of([], maker.max_seq_len)
@@ -150,7 +171,7 @@ class Stream:
 
     def deal(self, epoch: int, lanes: int) -> list[BlockIds]:
         """An epoch's shuffled blocks, shared among this many lanes."""
-        blocks = self.maker.reader.blocks
+        blocks, epoch = self.maker.reader.blocks, self.head_start.epoch + epoch
         if self.mixture is not None:
             return self.mixture.deal(blocks, self.seed, epoch, lanes)
         order = blocks.shuffled(self.seed, epoch)
@@ -166,4 +187,4 @@ class Stream:
 
     def _prefetch(self, epoch: int, lane: int, plan: list[BlockIds], pool: int) -> None:
         if pool < len(plan) and (key := (epoch, lane, pool)) not in self.prefetched:
-            self.prefetched[key] = self.workers.submit(plan[pool], self.seed, *key)
+            self.prefetched[key] = self.workers.submit(plan[pool], self.seed, self.head_start.epoch + epoch, lane, pool)

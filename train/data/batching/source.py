@@ -97,7 +97,8 @@ class FileSource:
 
     def seek(self, position: DataPosition) -> None:
         if position.lanes[0].order != self.stream.order:
-            lanes = self.stream.carried_over(position.epoch, position.share_of_epoch, position.lanes)
+            share = position.share_of_epoch + self.stream.head_start.share
+            lanes = self.stream.carried_over(position.epoch, share, position.lanes)
             position = replace(position, lanes=lanes)
         self.position = position
         self.stream.seek(position.epoch, position.lanes)
@@ -116,11 +117,10 @@ class FileSource:
 
         lanes = {index: position for part in parts for index, position in part.lanes.items()}
         share_done = min(part.share_done for part in parts)  # An epoch lasts as long as its slowest lane.
-        after = DataPosition(
-            [lanes[i] for i in sorted(lanes)], before.batch_index + 1, before.epoch, before.epoch + share_done
-        )
+        epochs_done = max(0.0, before.epoch + share_done - self.stream.head_start.share)
+        after = DataPosition([lanes[i] for i in sorted(lanes)], before.batch_index + 1, before.epoch, epochs_done)
         if share_done == 1:
-            if not count and before.batch_index == 0:
+            if not count and before.batch_index == 0 and not self.stream.head_start.share:
                 raise MindlingError("The data holds nothing to train on. `mindling inspect` shows why.")
             after = replace(
                 after, epoch=before.epoch + 1, lanes=[replace(lane, pool=0, offset=0) for lane in after.lanes]

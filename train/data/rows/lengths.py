@@ -9,8 +9,6 @@ from mindling.train.data.rows.preferences import Preferences
 from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.tasks import Tasks
 
-# As many positions as a whole micro-batch has by default, so that one row never needs more memory than that.
-LONGEST_FITTED = 8192
 LENGTH_STEP, MOST_UNENDED = 128, 0.2
 
 
