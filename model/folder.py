@@ -5,7 +5,7 @@ The exception is a model that was trained with edited code. Its config.json says
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -21,7 +21,8 @@ from mindling.model.edits import CODE_FOLDER, marked_as_edited, read_settings
 from mindling.model.function import OtherFunctionError, edit_of, require_function
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, adapter_settings, load_adapter, merged_weights
-from mindling.model.record import read_stages, was_taught_to_chat, write_stages
+from mindling.model.own_sampling import GENERATION_CONFIG, GREEDY, after_training, as_sampling, read_own_sampling
+from mindling.model.record import has_fixed_answers, read_stages, was_taught_to_chat, write_stages
 from mindling.model.sampling import Sampling
 from mindling.model.tensor_files import WEIGHT_FILES, read_weights, save_tensors, weight_file
 from mindling.tokenizer.bpe import Tokenizer
@@ -37,6 +38,8 @@ class LoadedModel:
     folder: Path
     base_folders: tuple[Path, ...] = ()
     """For an adapter, where the rest of the weights came from."""
+    own_sampling: dict[str, Any] = field(default_factory=dict)
+    """The sampling settings in its generation_config.json."""
 
     @property
     def can_chat(self) -> bool:
@@ -53,8 +56,8 @@ class LoadedModel:
 
     @property
     def sampling(self) -> Sampling:
-        """What suits this model. Where each question has one right answer, chance can only spoil it."""
-        return Sampling(temperature=0) if self.stages and self.stages[-1].get("fixed_answers") else Sampling()
+        """What suits this model."""
+        return as_sampling(_sampling_settings(self.stages, self.own_sampling))
 
 
 def load_model(
@@ -82,9 +85,9 @@ def load_model(
         model = model_from_weights(_stretched(config, base.stages, rope_scaling_factor), merged_weights(base.model))
         tokenizer = Tokenizer.load(folder) if (folder / "tokenizer.json").is_file() else base.tokenizer
         tokenizer.more_stop_ids = base.tokenizer.more_stop_ids
-        return LoadedModel(
-            model.to(device), tokenizer, stages or base.stages, folder, (base.folder, *base.base_folders)
-        )
+        base_folders = (base.folder, *base.base_folders)
+        own_sampling = after_training(base.own_sampling)
+        return LoadedModel(model.to(device), tokenizer, stages or base.stages, folder, base_folders, own_sampling)
     if not (folder / "config.json").is_file():
         cure = "Convert it with `mindling import`" if folder.suffix == ".pth" else "Give a run folder or a model folder"
         raise MindlingError(f"--model {name} is not a model: it has no config.json. {cure}.")
@@ -107,7 +110,7 @@ def load_model(
     if settings["model_type"] == "minimind":  # Its config does not say.
         config = replace(config, qk_norm="layers.0.self_attn.q_norm.weight" in weights)
     model = model_from_weights(config, weights)
-    return LoadedModel(model.to(device), tokenizer, read_stages(folder), folder)
+    return LoadedModel(model.to(device), tokenizer, read_stages(folder), folder, own_sampling=read_own_sampling(folder))
 
 
 def require_function_of(folder: Path) -> None:
@@ -122,9 +125,10 @@ def save_model(
     tokenizer: Tokenizer,
     stages: Sequence[Mapping[str, Any]] = (),
     dtype: torch.dtype = torch.float32,
+    own_sampling: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a model folder, with any adapter merged. Use `atomic_write` to make it all or nothing."""
-    save_description(folder, model.config, tokenizer, stages, dtype)
+    save_description(folder, model.config, tokenizer, stages, dtype, own_sampling)
     weights = {name: weight.to("cpu", dtype).contiguous() for name, weight in stored_weights(model).items()}
     save_tensors(weights, folder / WEIGHT_FILES[0])
 
@@ -140,6 +144,7 @@ def save_description(
     tokenizer: Tokenizer,
     stages: Sequence[Mapping[str, Any]],
     dtype: torch.dtype = torch.float32,
+    own_sampling: Mapping[str, Any] | None = None,
 ) -> None:
     """All of a model folder but its weights."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -153,7 +158,7 @@ def save_description(
             (folder / CODE_FOLDER / name).write_bytes(source)
     write_json(folder / "config.json", settings)
     stops = {"eos_token_id": sorted(tokenizer.stop_ids)} if len(tokenizer.stop_ids) > 1 else {}
-    write_json(folder / "generation_config.json", ids | stops)
+    write_json(folder / GENERATION_CONFIG, ids | stops | _sampling_settings(stages, own_sampling or {}))
     save_tokenizer_and_record(folder, tokenizer, stages)
 
 
@@ -212,9 +217,14 @@ def _stretched(
     return config.with_yarn(factor, MINIMIND_TRAINED if overstated else None)
 
 
+def _sampling_settings(stages: Sequence[Mapping[str, Any]], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Where each question has one right answer, chance or a penalty can only spoil it."""
+    return dict(GREEDY if has_fixed_answers(stages) else own)
+
+
 def _own_stop_ids(folder: Path, settings: dict[str, Any], vocab_size: int) -> frozenset[int]:
     """As in `transformers`, generation_config.json comes before config.json."""
-    file = folder / "generation_config.json"
+    file = folder / GENERATION_CONFIG
     given = read_json(file) if file.is_file() else settings
     ids = given.get("eos_token_id") if isinstance(given, dict) else None
     return frozenset(

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from consumers import SCALINGS, TEXTS, unavailable
+from consumers import SCALINGS, TEXTS, unavailable, with_template
 from hub_server import Repository, loopback_hub
 from peft import LoraConfig, PeftModel, get_peft_model
 from support import ENGLISH, mindling, write_jsonl
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from mindling.errors import MindlingError
 from mindling.locate import locate
@@ -91,6 +91,24 @@ def test_a_folders_own_stop_tokens_are_obeyed_and_kept(tmp_path, tokenizer):
         assert ours == written[: written.index(written[4])] != []
 
 
+def test_a_folders_own_sampling_settings_are_obeyed_and_kept(tmp_path, tokenizer):
+    own = {"do_sample": True, "temperature": 1.7, "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.25, "min_p": 0.01}
+    save_foreign(tmp_path / "in", with_template(tokenizer))
+    GenerationConfig(**own).save_pretrained(tmp_path / "in")
+    mindling("export", "--model", tmp_path / "in", "--out", tmp_path / "out")
+    assert GenerationConfig.from_pretrained(tmp_path / "out").to_dict().items() >= own.items()
+    mindling("export", "--model", tmp_path / "in", "--format", "gguf", "--out", tmp_path / "a.gguf")
+    assert "temperature 1.7\nPARAMETER top_k 3\n" in (tmp_path / "Modelfile").read_text()
+
+    def reply(*flags):
+        return mindling(
+            "chat", "--model", tmp_path / "out", "--prompt=a", "--seed=0", "--max_new_tokens=20", *flags
+        ).out
+
+    spelled_out = ("--temperature", 1.7, "--top_k", 3, "--top_p", 0.9, "--repetition_penalty", 1.25)
+    assert reply(*spelled_out) == reply() != reply("--top-k", 0)
+
+
 def test_another_template_is_told_of_before_the_weights_are_read(tmp_path, tokenizer, command, text_file):
     template = "{% for m in messages %}<|start_header_id|>{{ m.role }}{{ m.content }}{% endfor %}"
     save_foreign(folder := tmp_path / "llama", replace(tokenizer, chat_template=template))
@@ -122,6 +140,8 @@ def test_a_dense_folder_of_miniminds_own_type(tmp_path, tokenizer, family, own):
     [
         ({"init_lora_weights": "gaussian", "lora_dropout": 0.1, "layers_to_transform": [1]}, None),
         ({"init_lora_weights": False}, None),
+        ({"trainable_token_indices": [5, 9]}, None),
+        ({"trainable_token_indices": {"embed_tokens": [5], "lm_head": [9, 2]}}, None),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"init_lora_weights": "olora"}, "olora"),
         ({"alora_invocation_tokens": [10, 17]}, "alora_invocation_tokens"),
@@ -133,7 +153,7 @@ def test_an_adapter_of_pefts_gives_its_logits_or_is_refused(tmp_path, tokenizer,
     config = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM", **settings)
     theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), config).eval()
     for name, weight in theirs.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "trainable_tokens_delta" in name:
             torch.nn.init.normal_(weight, std=0.1)
     theirs.save_pretrained(tmp_path / "adapter")
     if refused:

@@ -2,16 +2,20 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from consumers import with_template
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
-from support import ROOT, corpus, mindling, write_jsonl
+from support import ROOT, corpus, mindling, tiny_model, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from mindling.model.folder import load_model
-from mindling.model.lora import load_adapter
+from mindling.locate import portable_name
+from mindling.model.folder import load_model, save_model
+from mindling.model.lora import adapter_off, add_lora, load_adapter, train_tokens
+from mindling.tokenizer.chat import ChatFormat
 
 IDS = torch.arange(3, 43).view(2, 20)
 SETTINGS = {"sft": ("--lora_alpha", 6, "--lora_targets", "q_proj", "down_proj"), "dpo": ()}
@@ -102,3 +106,58 @@ def test_a_stored_adapter_loads_after_its_project_has_moved(tmp_path):
     base = AutoModelForCausalLM.from_pretrained(project / "pretrain/checkpoints/step-000004")
     theirs = PeftModel.from_pretrained(base, project / "sft/checkpoints/step-000005/adapter")
     torch.testing.assert_close(load_model(project / "sft").model(IDS), theirs(IDS).logits, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("tied", "has_template"), [(True, False), (False, True)])
+def test_an_end_token_that_has_twins_is_learned(tmp_path, tokenizer, tied, has_template):
+    model, end = tiny_model(tokenizer.vocab_size, tie_word_embeddings=tied), tokenizer.end_id
+    with torch.no_grad():
+        model.output_weight.mul_(20)
+        model.output_weight[200:216] = model.output_weight[end]  # As in a base model that has never met any of them.
+    save_model(tmp_path / "base", model, with_template(tokenizer) if has_template else tokenizer)
+    data = write_jsonl(tmp_path / "a.jsonl", [{"question": "the cat?", "answer": "green bird"}])
+    flags = ("--lora_rank", 4, "--max_steps", 60, "--learning_rate", 0.02, "--out_dir", run := tmp_path / "run")
+    mindling("sft", "--model", tmp_path / "base", "--data_path", data, *flags)
+
+    prompt = ChatFormat.of(tokenizer).prompt_ids([{"role": "user", "content": "the cat?"}])
+    ids = torch.tensor([prompt + tokenizer.encode("green bird")])
+    ours, theirs = load_model(run).model(ids), AutoPeftModelForCausalLM.from_pretrained(run / "adapter")(ids).logits
+    assert ours[0, -1].softmax(dim=0)[end] > 0.9  # With a frozen row, it could not pass 1 in 17.
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=1e-4)
+    trained = adapter_config(run)["trainable_token_indices"]
+    assert len(trained) == (1 if tied else 2) and (trained["embed_tokens"] == [end]) == has_template
+
+
+def test_an_adapter_that_is_switched_off_leaves_the_base(base_model):
+    model = load_model(base_model).model
+    before = model(IDS)
+    add_lora(model, 2, 4, ["q_proj"])
+    train_tokens(model, {"embed_tokens": [5]})
+    torch.nn.init.ones_(model.embed_tokens.lora_rows)
+    with adapter_off(model):
+        assert torch.equal(model(IDS), before)
+    assert not torch.allclose(model(IDS), before)
+
+
+@pytest.mark.parametrize("working_folder", ["home/ada/project", "elsewhere"])
+def test_an_adapter_does_not_name_its_user(tmp_path, monkeypatch, command, base_model, working_folder):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home/ada"))
+    base = shutil.copytree(base_model, tmp_path / "home/ada/project/models/base")
+    (tmp_path / working_folder).mkdir(exist_ok=True)
+    monkeypatch.chdir(tmp_path / working_folder)
+    mindling(*command("runs/run", "sft", model=base, lora_rank=2, max_steps=2))
+    expected = load_model("runs/run").model(IDS)
+    assert not [file for file in Path("runs/run").rglob("adapter/*.json") if "ada/" in file.read_text("utf-8")]
+    shared = shutil.copytree("runs/run/adapter", tmp_path / "shared")
+    assert torch.equal(load_model(shared).model(IDS), expected)
+
+    if working_folder != "elsewhere":
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.chdir((tmp_path / working_folder).rename(tmp_path / "moved"))
+        theirs = AutoPeftModelForCausalLM.from_pretrained("runs/run/adapter")
+        torch.testing.assert_close(theirs(IDS).logits, expected, rtol=0, atol=1e-5)
+
+
+def test_a_base_in_the_hubs_cache_is_named_by_its_id(tmp_path):
+    assert portable_name(str(tmp_path / "hub/models--lab--tiny-1.5b/snapshots/93efa2f0")) == "lab/tiny-1.5b"

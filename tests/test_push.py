@@ -12,7 +12,7 @@ from hub_server import DROP, TOKEN, Repository, loopback_hub
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from support import mindling, tiny_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from mindling.errors import MindlingError
 from mindling.exchange.hub import check_login
@@ -159,10 +159,47 @@ def test_half_precision_export_is_uploaded_as_it_is(hub, run, tmp_path):
     assert hub.repositories["ada/tiny"].files["model.safetensors"] == (tmp_path / "half/model.safetensors").read_bytes()
 
 
-def test_dry_run_lists_the_files_without_a_login(hub, run, monkeypatch):
-    monkeypatch.delenv("HF_TOKEN")
-    assert {line.split()[0] for line in push(run, "--dry_run").out.splitlines()} == UPLOADED
+def test_dry_run_lists_the_files_and_prints_the_card_without_a_login(hub, run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("HF_TOKEN")
+        files, _, printed = push(run, "--dry_run").out.partition("\n\n")
+    assert {line.split()[0] for line in files.splitlines()} == UPLOADED
     assert not hub.requests
+    push(run)
+    assert card(hub) in printed
+
+
+def test_an_uploaded_bot_keeps_its_sampling_and_names_its_teacher(hub, run, tmp_path):
+    teachers = ["lab/wise", str(tmp_path / "models/local")]
+    write_stages(
+        run / "model", [PRETRAIN, PRETRAIN | {"stage": "sft", "fixed_answers": True, "written_by": teachers}, DPO]
+    )
+    push(run)
+    assert load_model("ada/tiny").sampling.temperature == 0
+    assert "model-written chats, by `lab/wise`, `local`." in card(hub)
+    theirs = pipeline("text-generation", str(hub.repositories["ada/tiny"].write_to(tmp_path / "received")))
+    replies = [theirs("the cat", max_new_tokens=20, **more) for more in ({}, {}, {"do_sample": False})]
+    assert replies[0] == replies[1] == replies[2]
+
+
+@pytest.mark.parametrize("where", ["in the record", "beside the model", "before DPO"])
+def test_the_card_tells_of_a_poor_verdict(hub, run, where):
+    verdict = {"is_poor": True, "finding": "It gets <b>0</b> of [8](x)."}
+    if where == "beside the model":
+        (run / "verdict.json").write_text(json.dumps(verdict))
+    else:
+        later = [DPO | {"verdict": {"is_poor": False, "finding": "Fine."}}] if where == "before DPO" else []
+        write_stages(run / "model", [PRETRAIN | {"stage": "sft", "verdict": verdict}, *later])
+    assert "poor" in push(run).err
+    page = MarkdownIt().render(card(hub))
+    assert page.index("found this model poor") < page.index("<h2>Use")
+    assert "The model is poor. It gets &lt;b&gt;0&lt;/b&gt; of [8](x)." in page
+
+
+def test_the_card_claims_only_the_context_that_was_pretrained(hub, run):
+    write_stages(run / "model", [PRETRAIN | {"max_seq_len": 128}, DPO])
+    push(run)
+    assert "| Context | 128 in pretraining. It accepts 512," in card(hub)
 
 
 @pytest.mark.parametrize("route", ["/repos/create", "/preupload/", "/large-files/", "/commit/"])

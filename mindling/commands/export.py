@@ -73,5 +73,5 @@ def export(options: Options) -> Path:
         say(f"Or add it to Ollama:      ollama create NAME -f {shell_command([modelfile])}")
     else:
         with written_into(target, last="config.json") as folder:
-            save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, stored)
+            save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, stored, loaded.own_sampling)
     return options.out

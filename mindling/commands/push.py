@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mindling.console import say
+from mindling.console import printable, say
 from mindling.program import parse_flags
 
 
@@ -18,13 +18,13 @@ class Options:
     public: bool = False
     """Let everyone see the model. Otherwise it is private."""
     dry_run: bool = False
-    """List the files and upload nothing."""
+    """List the files, print the model card, and upload nothing."""
 
 
 def main(args: Sequence[str]) -> None:
     options = parse_flags(Options, args, "mindling push")
 
-    from mindling.exchange.hub import check_repo_id, files_to_upload, push_model
+    from mindling.exchange.hub import CARD, check_repo_id, files_to_upload, push_model
 
     if not options.dry_run:
         print(push_model(options.model, options.repo_id, private=not options.public))
@@ -33,4 +33,6 @@ def main(args: Sequence[str]) -> None:
     with files_to_upload(options.model, options.repo_id) as files:
         for file in files:
             print(f"{file.name:<24} {file.stat().st_size:>15,} bytes")
+        card = next(file for file in files if file.name == CARD).read_text(encoding="utf-8")
+    print(f"\nThe model card, {CARD}:\n\n{printable(card)}")
     say(f"Dry run: nothing was uploaded to {options.repo_id} ({'public' if options.public else 'private'}).")

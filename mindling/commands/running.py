@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from mindling.devices import DeviceName, choose_device
 from mindling.errors import MindlingError
+from mindling.model.own_sampling import SHARED_SETTINGS
 from mindling.model.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -48,6 +49,6 @@ class LoadingOptions(RunningOptions):
 
 
 def sampling_for(loaded: "LoadedModel", flags: Sampling, args: Sequence[str]) -> Sampling:
-    """Without --temperature among `args`, the model's own holds."""
-    is_given = any(arg.partition("=")[0] == "--temperature" for arg in args)
-    return flags if is_given else replace(flags, temperature=loaded.sampling.temperature)
+    """The model's own settings hold, but for those whose flags are among `args`."""
+    given = {arg.partition("=")[0].removeprefix("--").replace("-", "_") for arg in args if arg.startswith("--")}
+    return replace(flags, **{name: getattr(loaded.sampling, name) for name in SHARED_SETTINGS if name not in given})

@@ -16,10 +16,11 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from mindling.console import say, shell_command, warn
 from mindling.errors import MindlingError
 from mindling.exchange.destination import check_weights_fit
-from mindling.exchange.model_card import model_card
-from mindling.files import atomic_write
+from mindling.exchange.model_card import is_poor, model_card
+from mindling.files import atomic_write, read_json
 from mindling.hubs import HUB_ID, MODELSCOPE, modelscope, modelscope_id, reason_of, status_of, was_refused
-from mindling.model.folder import load_model, save_model, stored_dtype
+from mindling.locate import VERDICT
+from mindling.model.folder import LoadedModel, load_model, save_model, stored_dtype
 from mindling.model.function import refuse_edited
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that has write access."
@@ -27,17 +28,12 @@ COMMIT = "Upload a model with Mindling"
 # Left over from an earlier model in the same repository, these would be taken for the new one's.
 OPTIONAL_FILES = {"curves.png", "chat_template.jinja", "special_tokens_map.json", "model.safetensors.index.json"}
 CURVES = "curves.png"
+CARD = "README.md"
+# Only these of a stage's record are uploaded, so that nothing else can leave by accident.
 PUBLIC_FACTS = (
-    "stage",
-    "steps",
-    "tokens",
-    "optimizer",
-    "learning_rate",
-    "max_seq_len",
-    "lora_rank",
-    "held_out",
-    "figures",
-    "chats",
+    *("stage", "steps", "last_step", "tokens", "averaged", "held_out", "figures", "verdict"),
+    *("optimizer", "learning_rate", "max_seq_len", "rope_scaling_factor", "lora_rank"),
+    *("chats", "fixed_answers", "base_context", "base_fingerprint"),
 )
 
 
@@ -205,27 +201,47 @@ def files_to_upload(model: str | Path, repo_id: str) -> Iterator[list[Path]]:
     """Yield the files, in a temporary folder. They are written afresh, so nothing else in a run can leave."""
     loaded = load_model(model)
     refuse_edited(loaded.model.config, "push this model")
-    loaded = replace(loaded, stages=[_without_local_paths(stage) for stage in loaded.stages])
+    loaded = replace(loaded, stages=[_without_local_paths(stage) for stage in _with_verdict(loaded)])
+    if is_poor(loaded.stages):
+        warn("Its training run found this model poor, and the card says so.")
     dtype, curves = stored_dtype(loaded.folder), _find_curves(loaded.folder)
     check_weights_fit(loaded.model, dtype)
     with TemporaryDirectory(prefix="mindling-push-") as temporary:
         upload = Path(temporary) / "upload"
         with atomic_write(upload) as folder:
-            save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, dtype)
+            save_model(folder, loaded.model, loaded.tokenizer, loaded.stages, dtype, loaded.own_sampling)
             if curves is not None:
                 shutil.copyfile(curves, folder / CURVES)
             card = model_card(loaded, repo_id, has_curves=curves is not None)
-            (folder / "README.md").write_text(card, encoding="utf-8", newline="\n")
+            (folder / CARD).write_text(card, encoding="utf-8", newline="\n")
         yield sorted(upload.iterdir())
 
 
+def _with_verdict(loaded: LoadedModel) -> list[dict[str, Any]]:
+    """A run of 0.1.0 has its verdict only beside the model, and not in the model's record."""
+    file = loaded.folder.parent / VERDICT
+    if not (loaded.stages and loaded.folder.name in ("model", "adapter") and file.is_file()):
+        return loaded.stages
+    verdict = {name: value for name, value in read_json(file).items() if name in ("is_poor", "finding")}
+    return [*loaded.stages[:-1], {"verdict": verdict} | loaded.stages[-1]]
+
+
 def _without_local_paths(stage: dict[str, Any]) -> dict[str, Any]:
-    base = str(stage.get("base"))
-    return {name: stage[name] for name in PUBLIC_FACTS if name in stage} | {
-        # A Windows path ends a folder's name at either kind of slash.
-        "data": [PureWindowsPath(file).name for file in stage.get("data", [])],
-        "base": base if re.fullmatch(HUB_ID, base) and not Path(base).exists() else None,
-    }
+    public = {name: stage[name] for name in PUBLIC_FACTS if name in stage}
+    public["data"] = [_last_part(file) for file in stage.get("data", [])]
+    public["base"] = stage.get("base") if _is_hub_id(str(stage.get("base"))) else None
+    for key in ("written_by", "taught_by"):
+        if key in stage:
+            public[key] = [name if _is_hub_id(name) else _last_part(name) for name in stage[key]]
+    return public
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(HUB_ID, name)) and not Path(name).exists()
+
+
+def _last_part(path: str) -> str:
+    return PureWindowsPath(path).name  # A Windows path ends a folder's name at either kind of slash.
 
 
 def _find_curves(folder: Path) -> Path | None:
