@@ -14,6 +14,7 @@ from mindling.exchange.destination import claim_file, claim_folder
 from mindling.exchange.hub import check_login, check_repo_id
 from mindling.files import entries
 from mindling.model.folder import load_model
+from mindling.model.function import refuse_edited
 from mindling.plan.launching import launcher_words
 from mindling.plan.steps import Plan, Step
 from mindling.tokenizer.bpe import check_vocab_size
@@ -105,8 +106,12 @@ def _count_weights(plan: Plan, step: Step, options: Any, known: dict[str, int]) 
         return sum(weight.numel() for weight in load_model(options.model).model.parameters())
     options = replace(options, tokenizer=None) if is_yet_to_be_made(options.tokenizer) else options
     if teacher:
-        return student_of(teacher, options, on_chats=False).parameters
-    return (model_to_pretrain(options) if isinstance(options, PretrainOptions) else model_to_tune(options)).parameters
+        initial = student_of(teacher, options, on_chats=False)
+    else:
+        initial = model_to_pretrain(options) if isinstance(options, PretrainOptions) else model_to_tune(options)
+    if any(each.command in ("export", "push") for each in plan.steps):
+        refuse_edited(initial.shape, "export or push this plan's model")
+    return initial.parameters
 
 
 def _bytes_needed(step: Step, options: Any, weights: int) -> int:

@@ -17,12 +17,13 @@ from mindling.errors import MindlingError
 from mindling.files import atomic_write, set_aside, write_error
 from mindling.locate import RECIPE, STARTING_MODEL, checkpoint_folders, is_hub_name, is_run_folder, made_by_run
 from mindling.manifest import MANIFEST
-from mindling.model.folder import find_base, save_model
+from mindling.model.folder import find_base, require_function_of, save_model
 from mindling.model.record import read_stages
 from mindling.train.checkpoint.files import journal_path, newest_whole, read_state
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.options import TrainOptions
 from mindling.train.options.settings import RUNS, read_toml, saved_settings
+from mindling.train.run.edited_code import check_edited_code
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.stage import Stage
 
@@ -165,6 +166,15 @@ def earlier_run(options: TrainOptions) -> EarlierRun | None:
 
 
 def initial_model_of(stage: Stage, earlier: EarlierRun | None) -> InitialModel:
+    # The checkpoint of an adapter has no config.json. Its base is checked when that is loaded.
+    if earlier and (earlier.checkpoint / "config.json").is_file():
+        require_function_of(earlier.checkpoint)
+    initial = _opened_model(stage, earlier)
+    check_edited_code(initial.shape, will_push=bool(stage.options.push_to_hub))
+    return initial
+
+
+def _opened_model(stage: Stage, earlier: EarlierRun | None) -> InitialModel:
     """A resumed run needs neither --model nor --tokenizer, which may have changed or gone."""
     options = stage.options
     if earlier is None:

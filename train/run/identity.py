@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mindling.checkout import source_digests
 from mindling.errors import MindlingError
 from mindling.hubs import HUB_ID
 from mindling.manifest import file_digest
@@ -152,5 +153,6 @@ def stage_record(
         if re.fullmatch(HUB_ID, options.model or "") and not Path(str(options.model)).exists()
         else None,
         "base_fingerprint": initial.fingerprint,
+        "source": source_digests(),
         "figures": {figure.name: figure.label for figure in objective.declared},
     }
