@@ -91,7 +91,7 @@ def main(english_path, chinese_path, first_seed="0", end_seed="20"):
         names, texts = mix(rng, english, chinese)
         data = write_jsonl(folder / "mix.jsonl", [{"text": text} for text in texts])
         for size, options in {"batch 1": {"batch_size": 1, "accumulation_steps": 1}, "default": {}}.items():
-            recipe = {"config": "fast"} if seed % 3 else {"learning_rate": 3e-3}
+            recipe = {"config": "fast"} if seed % 3 else {"optimizer": "adamw", "learning_rate": 3e-3}
             words = [
                 "pretrain",
                 *flags(data_path=data, tokenizer=folder / "tokenizer", num_threads=1, **SHAPE, **options, **recipe),

@@ -17,7 +17,13 @@ def easy_stretch(tmp_path, command, monkeypatch):
     rows = [{"text": text} for text in corpus(1500, longest=40)]
     file = write_jsonl(tmp_path / "d.jsonl", [*rows, {"text": log_file(3000)}])
     return command(
-        tmp_path / "run", data_path=file, batch_size=8, accumulation_steps=1, learning_rate=0.02, val_fraction=0
+        tmp_path / "run",
+        data_path=file,
+        batch_size=8,
+        accumulation_steps=1,
+        learning_rate=0.02,
+        val_fraction=0,
+        epochs=1,
     )
 
 

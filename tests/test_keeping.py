@@ -243,7 +243,7 @@ def changing(tmp_path, command, monkeypatch):
     monkeypatch.setattr(BatchMaker, "pool_bytes", 2000)
     data = write_jsonl(tmp_path / "d.jsonl", [{"text": text} for text in [*corpus(200), " ".join(corpus(40, seed=1))]])
     data.write_bytes(data.read_bytes()[:-1])  # With no line break at its end, even the last line grows.
-    mindling(*command(tmp_path / "whole", data_path=data))
+    mindling(*command(tmp_path / "whole", data_path=data, epochs=1))
 
     def run(change, code):
         update, done = WeightUpdater.update, []
@@ -251,7 +251,7 @@ def changing(tmp_path, command, monkeypatch):
             patch.setattr(
                 WeightUpdater, "update", lambda *args: done.append(len(done) == 2 and change(data)) or update(*args)
             )
-            return mindling(*command(tmp_path / "run", data_path=data), code=code).err
+            return mindling(*command(tmp_path / "run", data_path=data, epochs=1), code=code).err
 
     return run
 

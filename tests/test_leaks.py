@@ -14,7 +14,7 @@ from mindling.train.run.data import RunData
 from mindling.train.update import WeightUpdater
 
 TEXTS = corpus(60, longest=5)
-LONG = {"max_seq_len": 128, "batch_size": 16}
+LONG = {"max_seq_len": 128, "batch_size": 16, "epochs": 1}
 
 
 def documents(path, texts):

@@ -61,7 +61,8 @@ def test_no_character_is_lost_or_doubled(tmp_path_factory, texts, piece_bytes, l
 
 def test_a_long_row_that_is_bad_is_still_named_by_its_line(tmp_path, command):
     rows = [{"text": text} for text in corpus(30)] + [{"text": book(40, 0)}, {"lyrics": book(40, 1)}]
-    said = mindling(*command(tmp_path / "run", data_path=write_jsonl(tmp_path / "d.jsonl", rows), max_skipped=1)).err
+    data = write_jsonl(tmp_path / "d.jsonl", rows)
+    said = mindling(*command(tmp_path / "run", data_path=data, max_skipped=1, epochs=1)).err
     assert "d.jsonl line 32" in said
     assert "bad rows skipped: 1" in said
 
@@ -80,10 +81,11 @@ def test_any_mix_keeps_to_its_plan_anneals_and_has_held_out_rows(tmp_path, comma
     monkeypatch.setattr(BatchMaker, "pool_bytes", 4000)  # Many pools, as a large file has.
     monkeypatch.setattr("mindling.train.data.batching.source.PLAN_SAMPLE_BYTES", 24_000)
     data = write_jsonl(tmp_path / "d.jsonl", [{"text": text} for text in MIXES[mix]])
-    said = mindling(*command(tmp_path / "run", data_path=data, accumulation_steps=lanes, batch_size=16 // lanes)).err
+    sizes = {"accumulation_steps": lanes, "batch_size": 16 // lanes, "epochs": 1}
+    said = mindling(*command(tmp_path / "run", data_path=data, **sizes)).err
     rates = column(tmp_path / "run", "lr")
     assert int(re.search(r"about (\d+) steps", said)[1]) == pytest.approx(len(rates), rel=0.1)
-    assert all(rate < 1.6e-4 for _, rate in rates[-3:])
+    assert all(rate < 0.25 * max(rate for _, rate in rates) for _, rate in rates[-3:])
     assert column(tmp_path / "run", "val_loss")
 
 
@@ -97,6 +99,7 @@ def test_a_book_reaches_every_part_of_the_run(tmp_path, command, monkeypatch, to
 
     monkeypatch.setattr(WeightUpdater, "update", noted)
     texts = [*corpus(600), " Q ".join(corpus(400, seed=1))]
-    mindling(*command(tmp_path / "run", data_path=write_jsonl(tmp_path / "d.jsonl", [{"text": t} for t in texts])))
+    data = write_jsonl(tmp_path / "d.jsonl", [{"text": text} for text in texts])
+    mindling(*command(tmp_path / "run", data_path=data, epochs=1))
     fifths = [sum(shares[len(shares) * n // 5 : len(shares) * (n + 1) // 5]) / sum(shares) for n in range(5)]
     assert all(0.1 < share < 0.3 for share in fifths)

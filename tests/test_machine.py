@@ -136,8 +136,8 @@ def test_a_full_gpu_raises_instead_of_swapping(monkeypatch, device, system, rele
 @pytest.mark.parametrize(
     ("length", "compiles"),
     [
-        ({"max_minutes": 5}, True),
-        ({"max_minutes": 2}, False),
+        ({"max_minutes": 5, "epochs": 10**5}, True),
+        ({"max_minutes": 2, "epochs": 10**5}, False),
         ({"max_steps": 10**7}, True),
         ({"max_steps": 10**4}, False),
         ({"epochs": 10**5}, True),

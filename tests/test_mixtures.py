@@ -49,9 +49,9 @@ def test_in_sft_the_share_is_of_the_replies(command, tmp_path):
 
 
 def test_an_epoch_is_as_long_with_weights_as_without_and_the_repeats_are_as_said(command, tmp_path, paths):
-    plain = command(tmp_path / "plain", data_path=paths, batch_size=16)
+    plain = command(tmp_path / "plain", data_path=paths, epochs=1, batch_size=16)
     mindling(*plain)
-    said = mindling(*command(tmp_path / "mixed", data_path=paths, batch_size=16, data_weights=[1, 1])).err
+    said = mindling(*command(tmp_path / "mixed", data_path=paths, epochs=1, batch_size=16, data_weights=[1, 1])).err
     once, mixed = (column(tmp_path / name, "tokens_by_source")[-1][1] for name in ("plain", "mixed"))
     assert sum(mixed) == pytest.approx(sum(once), rel=0.03)
     repeats = [float(line.split(" read ")[1].split()[0]) for line in said.splitlines() if line.startswith("Source")]

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from datetime import datetime
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +16,7 @@ from mindling.model.folder import save_model
 from mindling.model.record import read_stages
 from mindling.plan import launching, running
 from mindling.train.data.files import sources
+from mindling.train.progress import Deadline, RunProgress
 from mindling.train.run.folder import held
 
 PRETRAIN = SHAPE | {"data_path": "text.jsonl", "vocab_size": 300, "max_steps": 2}
@@ -27,13 +28,13 @@ def work_in(folder, patch):
     """Returns the list to which each step that is started adds its name."""
     started = []
 
-    def run_here(words, step, heartbeat):
+    def run_here(words, step, *_):
         started.append(step.name)
         first = words.index("--config") if step.trains else words.index(step.command) + 1
         return mindling(step.command, *words[first:], code=None).code
 
     patch.chdir(folder)
-    patch.setattr(launching, "subprocess", SimpleNamespace(Popen=lambda words, env: words))
+    patch.setattr(launching, "subprocess", SimpleNamespace(Popen=lambda words, **_: words))
     patch.setattr(launching, "_wait_for", run_here)
     patch.setattr(running, "write_report", lambda plan, ledger, target: None)
     return started
@@ -216,14 +217,14 @@ def time_runs_out(monkeypatch):
     """Once it is called, the deadline of the next stage passes as that stage begins its update of this number."""
 
     def at(update):
-        calls = []
+        updates, clock = count(1), RunProgress.clock
 
-        def now():
-            calls.append(None)
-            return datetime.now().timestamp() + 10**6 * (len(calls) == update)
+        def late_clock(self):
+            if next(updates) == update:
+                self.deadline = Deadline(0, 0)
+            return clock(self)
 
-        clock = SimpleNamespace(time=now, perf_counter=lambda: datetime.now().timestamp())
-        monkeypatch.setattr("mindling.train.progress.time", clock)
+        monkeypatch.setattr(RunProgress, "clock", late_clock)
 
     return at
 

@@ -176,7 +176,7 @@ def test_results_reach_later_steps_by_order_or_by_name():
 
 def test_the_budget_is_shared_and_time_spent_stays_spent(tmp_path, command, launched):
     steps = read_plan("plan.toml", {"pretrain": {}, "sft": {}, "dpo": {"max_minutes": 1}, "export": {}}).steps
-    assert [seconds_for(steps[index:], left) for index, left in ((0, 1010), (1, 400), (3, 30))] == [610, 310, 10]
+    assert [seconds_for(steps[index:], left) for index, left in ((0, 1010), (1, 400), (3, 30))] == [460, 310, 10]
     plan, shares = write_plan(tmp_path, command, max_minutes=60), []
     for spent in (0, 1200):
         if spent:
@@ -184,8 +184,16 @@ def test_the_budget_is_shared_and_time_spent_stays_spent(tmp_path, command, laun
             ledger["steps"]["pretrain"]["seconds"] = spent
             (tmp_path / "out/plan.json").write_text(json.dumps(ledger))
         mindling("run", plan, code=3)
-        shares.append((datetime.fromisoformat(launched[-1][1]["end_by"]) - datetime.now().astimezone()).seconds / 60)
-    assert shares == pytest.approx([40, 20], abs=2)
+        shares.append(launched[-1][1]["within_minutes"])
+    assert shares == pytest.approx([30, 10], abs=2)
+
+
+def test_a_stage_with_more_data_gets_more_of_the_budget(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.jsonl").write_text('{"text": "The river runs by the old mill."}\n' * 30_000)
+    Path("chats.jsonl").write_text('{"prompt": "Where?", "response": "By it."}\n' * 60_000)
+    tables = {"pretrain": {"data_path": "text.jsonl"}, "sft": {"data_path": "chats.jsonl"}}
+    assert seconds_for(read_plan("plan.toml", tables).steps, 3030) == pytest.approx(1000, rel=0.05)
 
 
 @pytest.mark.parametrize(("seconds", "steps"), [(3000, range(15, 30)), (-5, [1])])
@@ -197,9 +205,8 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
         return clock[0]
 
     # Each update takes 50 s by this clock, and what comes between two updates another 50.
-    monkeypatch.setattr(
-        run_progress, "time", SimpleNamespace(perf_counter=tick, time=lambda: now.timestamp() + clock[0])
-    )
+    monkeypatch.setattr(run_progress, "time", SimpleNamespace(time=lambda: now.timestamp() + clock[0]))
+    monkeypatch.setattr(run_progress, "waking_seconds", tick)
     end = (now + timedelta(seconds=seconds)).isoformat()
     said = mindling(*command(tmp_path, max_steps=1000, end_by=end, dtype="float16", loss_scale=2**21)).err
     assert "The time limit ended the run early" in said
@@ -207,7 +214,7 @@ def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, comm
     assert clock[0] <= 3000 and "end_by" not in saved_settings(tmp_path)
     last, rate = column(tmp_path, "lr")[-1]
     assert last in steps and "overflow" in events(tmp_path)
-    assert rate < 1.5e-4 and (tmp_path / "model").is_dir()
+    assert rate < 0.15 * saved_settings(tmp_path)["learning_rate"] and (tmp_path / "model").is_dir()
 
 
 def test_an_end_by_long_past_is_refused_before_anything_is_written(tmp_path, command):

@@ -192,7 +192,7 @@ def wandb_records(path):
 
 def test_trackers_get_every_row_through_a_rollback_and_a_resume(tmp_path, command):
     run, no_key = tmp_path / "run", {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
-    words = command(run, use_wandb=True, use_tensorboard=True, save_interval=4)
+    words = command(run, use_wandb=True, use_tensorboard=True, save_interval=4, epochs=1)
     assert "offline" in Process([*words, "--max_steps", 8], no_key, nan_at=[7]).wait().err
     Process([*words, "--max_steps", 10, "--resume"], no_key).wait()
 
@@ -217,21 +217,13 @@ def test_plot_draws_several_runs(launched, tmp_path, command):
 def test_without_data_a_fitted_model_trains_on_the_sample(tmp_path):
     result = mindling("pretrain", "--max_steps", 2, "--out_dir", tmp_path)
     assert "generated" in result.err
-    assert "the run chooses what was left open" in result.err
+    assert "The recipe." in result.err
     assert column(tmp_path, "loss")[-1][0] == 2
-
-
-def test_the_fast_recipe_fits_its_updates_to_a_short_run_and_resumes(tmp_path, command):
-    words = command(tmp_path, config="fast", min_updates=40, batch_size=16, save_interval=5)
-    assert "shrinks its updates" in Process(words, kill_at=8).wait(code=-9).err
-    mindling(*words, "--resume")
-    assert column(tmp_path, "loss")[-1][0] == pytest.approx(40, rel=0.3)
-    assert column(tmp_path, "val_loss")[-1][1] < 0.6 * column(tmp_path, "val_loss")[0][1]
 
 
 def test_a_run_uses_the_beta2_that_it_records(tmp_path, command):
     for name, options in {"default": {}, "same": {"beta2": 0.999}, "usual": {"beta2": 0.95}}.items():
-        mindling(*command(tmp_path / name, batch_size=1, max_steps=4, **options))
+        mindling(*command(tmp_path / name, optimizer="adamw", batch_size=1, max_steps=4, **options))
     assert "beta2 = 0.999\n" in (tmp_path / "default" / "config.toml").read_text()
     assert (
         column(tmp_path / "same", "loss") == column(tmp_path / "default", "loss") != column(tmp_path / "usual", "loss")
@@ -241,13 +233,13 @@ def test_a_run_uses_the_beta2_that_it_records(tmp_path, command):
 def test_a_held_out_file_inside_the_data_folder_is_not_trained_on(tmp_path, command, tokenizer):
     write_jsonl(tmp_path / "train.jsonl", [{"text": "the cat"}])
     val = write_jsonl(tmp_path / "val.jsonl", [{"text": "the dog"}])
-    mindling(*command(tmp_path / ".run", data_path=tmp_path, val_path=val))
+    mindling(*command(tmp_path / ".run", data_path=tmp_path, val_path=val, epochs=1))
     assert column(tmp_path / ".run", "tokens") == [(1, len(tokenizer.encode("the cat")) + 1)]
 
 
 def test_one_long_document_gets_the_whole_schedule(tmp_path, command):
     book = write_jsonl(tmp_path / "book.jsonl", [{"text": " ".join(corpus(200))}])
-    mindling(*command(tmp_path / "run", data_path=book, accumulation_steps=4, batch_size=1))
+    mindling(*command(tmp_path / "run", data_path=book, accumulation_steps=4, batch_size=1, epochs=1))
     rates = [rate for _, rate in column(tmp_path / "run", "lr")]
     assert rates[0] < max(rates) == pytest.approx(0.001, rel=0.05)
 

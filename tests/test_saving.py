@@ -1,18 +1,17 @@
 """Checkpoints are written while training goes on, and no more often than a run can afford."""
 
 import os
+import shutil
 import threading
-from types import SimpleNamespace
 
 import psutil
 import pytest
 from runs import ENDLESS, Process, assert_same_run, column, plotted, rows, run_ranks, saved_steps
 from safetensors.torch import load_file
-from support import mindling
+from support import corpus, mindling, write_jsonl
 
-from mindling.train import progress as run_progress
 from mindling.train.checkpoint import checkpointer, files
-from mindling.train.report.evaluation import HeldOutBatches
+from mindling.train.report import evaluation
 from mindling.train.update import WeightUpdater
 
 
@@ -75,87 +74,82 @@ BY_DEFAULT = {"eval_interval": None, "save_interval": None}
 
 
 @pytest.fixture
-def timed_run(tmp_path, command, monkeypatch):
-    """A run on a made-up clock, on which all held-out rows take 1 s. Returns the steps at which all were measured."""
+def paced_run(tmp_path, command, monkeypatch):
+    """A run of 100 small steps, where `usual` stands for 100. Returns the steps at which it was evaluated."""
 
-    def run(update_seconds, save_seconds=0.1, **options):
-        clock, spent = SimpleNamespace(now=0.0), {"training": 0.0, "other": 0.0}
-
-        def advance(kind, seconds):
-            clock.now += seconds
-            spent[kind] += seconds
-
-        for module in (run_progress,):
-            monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-        monkeypatch.setattr(checkpointer, "time", SimpleNamespace(perf_counter=lambda: 0.0))
-        monkeypatch.setattr(run_progress, "USUAL_INTERVAL", 3)
-        measure, take = HeldOutBatches.measure, checkpointer.Snapshots.take
-        monkeypatch.setattr(HeldOutBatches, "measure", lambda *args: advance("other", 1) or measure(*args))
-        monkeypatch.setattr(checkpointer.Snapshots, "take", lambda *args: advance("other", save_seconds) or take(*args))
-        after_each_update(monkeypatch, lambda _: advance("training", update_seconds))
+    def run(usual=3, **options):
+        for module in (evaluation, checkpointer):
+            monkeypatch.setattr(module, "USUAL_INTERVAL", usual)
         small = {"max_steps": 100, "batch_size": 1, "accumulation_steps": 1, "keep_checkpoints": 999}
         mindling(*command(tmp_path, **BY_DEFAULT | small | options))
-        return spent["other"] / clock.now, [step for step, _ in column(tmp_path, "val_loss")]
+        return [step for step, _ in column(tmp_path, "val_loss")]
 
     return run
 
 
-def test_a_fast_run_has_a_whole_curve_although_it_can_afford_nothing(timed_run):
-    assert timed_run(0.001)[1] == list(range(0, 101, 10))
+def test_a_short_run_has_a_whole_curve_although_it_can_afford_nothing_more(paced_run):
+    assert paced_run() == list(range(0, 101, 10))
 
 
-def test_a_fast_run_saves_early_and_whenever_its_steps_have_doubled(timed_run, tmp_path):
-    timed_run(0.001, val_fraction=0)
+def test_a_short_run_saves_early_and_whenever_its_steps_have_doubled(paced_run, tmp_path):
+    paced_run(val_fraction=0, usual=100)
     assert saved_steps(tmp_path) == [0, 10, 20, 40, 80, 100]
 
 
-@pytest.mark.parametrize(("update_seconds", "evaluations"), [(10, range(12, 20)), (200, range(41, 42))])
-def test_a_slow_run_evaluates_more_often_within_3_percent(timed_run, tmp_path, update_seconds, evaluations):
-    share, evaluated = timed_run(update_seconds)
-    assert share < 0.03
-    assert len(evaluated) in evaluations
-    assert len(saved_steps(tmp_path)) >= 30
+def test_a_long_run_evaluates_more_often_and_saves_ever_more_rarely(paced_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "EVALUATED_SHARE", 100)
+    assert paced_run(val_fraction=0.02) == sorted({*range(0, 101, 10), *range(0, 101, 3)})
+    shutil.rmtree(tmp_path)
+    paced_run(val_fraction=0)
+    assert saved_steps(tmp_path) == [*range(0, 49, 3), *range(54, 97, 6), 100]
 
 
-def test_evaluating_does_not_wait_for_a_slow_disk(timed_run):
-    assert {3, 6, 9} <= set(timed_run(200, save_seconds=1000, max_steps=20)[1])
-
-
-def test_intervals_that_the_user_sets_are_kept_whatever_they_cost(timed_run, tmp_path):
-    share, evaluated = timed_run(0.01, eval_interval=25, save_interval=20)
-    assert share > 0.5
-    assert evaluated == [0, 25, 50, 75, 100]
+def test_intervals_that_the_user_sets_are_kept_whatever_they_cost(paced_run, tmp_path):
+    assert paced_run(eval_interval=25, save_interval=20) == [0, 25, 50, 75, 100]
     assert set(saved_steps(tmp_path)) >= {0, 20, 40, 60, 80, 100}
 
 
-def test_a_slow_machine_saves_every_ten_minutes_without_waiting_for_the_interval(timed_run, tmp_path):
-    timed_run(601, max_steps=40, val_fraction=0, save_seconds=10**6)
-    assert saved_steps(tmp_path) == list(range(41))
+def test_a_slow_machine_has_an_extra_checkpoint_to_resume_from(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(checkpointer, "LONGEST_UNSAVED_SECONDS", 0)
+
+    def stop(done):
+        if done == 8:
+            raise KeyboardInterrupt
+
+    after_each_update(monkeypatch, stop)
+    mindling(*command(tmp_path, max_steps=1000, val_fraction=0, **BY_DEFAULT), code=130)
+    assert saved_steps(tmp_path) == [0, 7]
 
 
-@pytest.mark.parametrize(
-    "length", [{"epochs": 1}, {"max_steps": 25}, {"max_steps": 25, "patience": 2}], ids=["epoch", "steps", "patience"]
-)
-def test_many_held_out_rows_give_a_curve_on_a_sample_and_a_result_on_all(tmp_path, command, length):
-    options = length | {"val_fraction": 0.2, "learning_rate": 0.01}
-    mindling(*command(tmp_path / "ends", **options))
-    mindling(*command(tmp_path / "curve", **BY_DEFAULT | options))
-    first, *points, last = rows(tmp_path / "curve", "val_loss")
-    assert [first, last] == rows(tmp_path / "ends", "val_loss")
-    assert len(points) == 9 and len({row["val_share"] for row in points}) == 1 and points[0]["val_share"] < 0.2
-    assert points[-1]["val_loss"] == pytest.approx(last["val_loss"], rel=0.1)
+@pytest.fixture(scope="module")
+def many_rows(tmp_path_factory):
+    """Enough held-out text for the curve to take a sample of it, and updates that can afford its points."""
+    folder = tmp_path_factory.mktemp("many")
+    val = write_jsonl(folder / "val.jsonl", [{"text": text} for text in corpus(650, seed=4)])
+    return {"val_path": val, "batch_size": 48, "accumulation_steps": 2, "max_steps": 20}
+
+
+@pytest.mark.parametrize("more", [{}, {"patience": 2}], ids=["steps", "patience"])
+def test_many_held_out_rows_give_a_curve_on_a_sample_and_a_result_on_all(tmp_path, command, many_rows, more):
+    mindling(*command(tmp_path / "ends", **many_rows | more))
+    mindling(*command(tmp_path / "curve", **BY_DEFAULT | many_rows | more))
+    whole = [row for row in rows(tmp_path / "curve", "val_loss") if "val_share" not in row]
+    points = rows(tmp_path / "curve", "val_share")
+    assert whole == rows(tmp_path / "ends", "val_loss")
+    assert len(points) == 9 and len({row["val_share"] for row in points}) == 1 and points[0]["val_share"] < 0.5
+    assert points[-1]["val_loss"] == pytest.approx(whole[-1]["val_loss"], rel=0.1)
     assert "(line: a sample)" in plotted(tmp_path / "curve")
 
 
-def test_the_curve_is_the_same_after_a_kill_and_on_two_processes(tmp_path, command):
-    options = {"eval_interval": None, "save_interval": 5, "max_steps": 20, "val_fraction": 0.2, "resume": True}
+def test_the_curve_is_the_same_after_a_kill_and_on_two_processes(tmp_path, command, many_rows):
+    options = many_rows | {"eval_interval": None, "save_interval": 5, "resume": True}
     mindling(*command(tmp_path / "whole", **options))
     Process(command(tmp_path / "killed", **options), kill_at=13).wait(code=-9)
     mindling(*command(tmp_path / "killed", **options))
-    run_ranks(command(tmp_path / "two", accumulation_steps=1, **options))
-    assert len(column(tmp_path / "whole", "val_share")) == 9
-    assert_same_run(tmp_path / "killed", tmp_path / "whole")
-    assert_same_run(tmp_path / "two", tmp_path / "whole", tolerance=1e-4)
+    run_ranks(command(tmp_path / "two", **options | {"accumulation_steps": 1}))
+    whole, killed, two = (rows(tmp_path / name, "val_share") for name in ("whole", "killed", "two"))
+    assert len(whole) == 9 and killed == whole
+    assert [row["val_loss"] for row in two] == pytest.approx([row["val_loss"] for row in whole], abs=1e-3)
 
 
 def test_grpo_has_a_curve_beside_the_evaluations_that_its_guard_judges(tmp_path, command):

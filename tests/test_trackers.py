@@ -39,7 +39,7 @@ def swanlab_records(file):
 
 def test_swanlab_gets_every_row_through_a_rollback_and_a_resume(tmp_path, command):
     run, no_key = tmp_path / "run", {"HOME": str(tmp_path)}
-    words = command(run, use_swanlab=True, save_interval=4)
+    words = command(run, use_swanlab=True, save_interval=4, epochs=1)
     assert "SwanLab has no key" in Process([*words, "--max_steps", 8], no_key, nan_at=[7]).wait().err
     Process([*words, "--max_steps", 10, "--resume"], no_key).wait()
 

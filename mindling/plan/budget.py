@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 
 from mindling.errors import MindlingError
 from mindling.plan.steps import Step
@@ -40,7 +39,6 @@ def work_of(step: Step) -> float:
     return WORK_A_BYTE.get(step.command, 1) * max(size, FEWEST_BYTES)
 
 
-@cache
 def _bytes_of(options: TrainOptions) -> int:
     """As rows of text. The size of a file that is compressed, or of a PDF, says little."""
     return sum(source.size for source in open_inputs(options.data_path, options).sources) if options.data_path else 0
