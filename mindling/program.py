@@ -16,7 +16,8 @@ from mindling.console import is_first_process, say
 from mindling.errors import MindlingError, StoppedError
 
 Options = TypeVar("Options")
-# `accelerate launch` turns every failure into exit code 1. A plan names a file here, from which it reads the real one.
+# `accelerate launch` turns every failure into exit code 1. A plan names a file here, from which it reads the real one,
+# and on the lines after it the error, for its report.
 EXIT_CODE_FILE = "MINDLING_EXIT_CODE_FILE"
 
 
@@ -58,7 +59,7 @@ def clear_errors() -> Iterator[None]:
         code = error.exit_code if isinstance(error, MindlingError) else MindlingError.exit_code
         if file := os.environ.get(EXIT_CODE_FILE):
             with suppress(OSError):
-                Path(file).write_text(str(code))
+                Path(file).write_text(f"{code}\n{error}", encoding="utf-8", errors="backslashreplace")
         sys.exit(code)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -41,7 +41,7 @@ def test_the_plan_feeds_sft_reports_the_lookup_and_pays_once(tmp_path, base_mode
         finding = "the model answers 0% rightly, word for word. Looking up the most similar question in its training "
         report = (out / "report.html").read_text()
         assert f"{finding}data gets 50%. The training data has 1 of these very questions." in said and finding in report
-        assert "The worst answers" in report and "&lt;b&gt;ferry" in report and KEY not in said + str(contents(out))
+        assert "the worst answers" in report and "&lt;b&gt;ferry" in report and KEY not in said + str(contents(out))
         assert "model-written chats, by `wise`" in model_card(load_model(out / "sft"), "ada/bot", has_curves=False)
         assert len(json.loads((out / "eval.json").read_text())["worst"]) == 2
 

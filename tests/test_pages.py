@@ -1,4 +1,4 @@
-"""The chat page and the comparison page, in Chromium."""
+"""The chat page, in Chromium."""
 
 import json
 import re
@@ -714,16 +714,3 @@ def test_contrast_targets_and_labels_at_320_pixels(open_page, coder, scheme):
     assert (contrast("0 0 0", page.evaluate("getComputedStyle(document.body).backgroundColor")) < 2) == (
         scheme == "dark"
     )
-
-
-@pytest.mark.parametrize("width", [360, 1200])
-def test_the_comparison_page_is_self_contained_and_keeps_text_as_text(chromium, tmp_path, parrot, base_model, width):
-    data = write_jsonl(
-        tmp_path / "<b>chats.jsonl", [{"messages": [user(q), reply(a)]} for q, a in [*ANSWERS.items(), (HTML, "a")]]
-    )
-    flags = ["--data_path", data, "--answers", "--max_new_tokens", 90, "--out", tmp_path / "report.html"]
-    mindling("compare", "--model", base_model, parrot, *flags)
-    page, strays = visit(chromium, (tmp_path / "report.html").as_uri(), width)
-    expect(page.get_by_text(HTML, exact=True)).to_have_count(2)
-    expect(page.get_by_text("<b>chats.jsonl")).to_be_visible()
-    assert (page.locator("img, b, script").count(), strays, fits_its_width(page)) == (0, [], True)

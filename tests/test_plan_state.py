@@ -14,7 +14,7 @@ from support import ROOT, contents, corpus, mindling, tiny_model, write_jsonl
 
 from mindling.model.folder import save_model
 from mindling.model.record import read_stages
-from mindling.plan import launching, running
+from mindling.plan import launching, report
 from mindling.train.data.files import sources
 from mindling.train.progress import Deadline, RunProgress
 from mindling.train.run.folder import held
@@ -36,7 +36,7 @@ def work_in(folder, patch):
     patch.chdir(folder)
     patch.setattr(launching, "subprocess", SimpleNamespace(Popen=lambda words, **_: words))
     patch.setattr(launching, "_wait_for", run_here)
-    patch.setattr(running, "write_report", lambda plan, ledger, target: None)
+    patch.setattr(report, "_replies_after_each_stage", lambda plan: {})
     return started
 
 

@@ -68,7 +68,7 @@ def launched(monkeypatch):
 
     def run_step(step, more, heartbeat):
         steps.append((step.name, more))
-        return 3
+        return 3, ""
 
     monkeypatch.setattr(running, "run_step", run_step)
     return steps
@@ -110,7 +110,13 @@ def test_finished_steps_stay_and_changed_ones_are_named(finished, command, tmp_p
     moved = write_plan(tmp_path / "moved", command, export={"out": "text.jsonl"})
     assert "text.jsonl already exists" in mindling("run", moved, "--redo", "export", code=2).err
     write_plan(folder, command)
-    assert contents(folder / "out") == before and not launched
+    after = contents(folder / "out")
+    # Only the report changes, since it names the folder.
+    assert {str(name) for name in before | after if before.get(name) != after.get(name)} == {
+        "report.html",
+        ".status.json",
+    }
+    assert not launched
 
     assert "[sft] has failed" in mindling("run", plan, "--redo", "sft", code=3).err and launched == [("sft", {})]
     assert contents(folder / "out/earlier/sft") == contents(finished.parent / "out/sft")

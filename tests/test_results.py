@@ -3,7 +3,6 @@
 import bz2
 import lzma
 import math
-import re
 import shutil
 from operator import itemgetter
 from random import Random
@@ -23,7 +22,6 @@ from mindling.train.checkpoint.files import checkpoint_path
 from mindling.train.checkpoint.tensors import read_average
 from mindling.train.data.batching.source import DataPosition
 from mindling.train.progress import ResumeState, RunProgress
-from mindling.train.report import page
 from mindling.train.report.baselines import Baselines, Lookup, Marks, Quiz, compress, mark_model, questions_of
 from mindling.train.report.evaluation import HeldOutSize
 from mindling.train.report.verdict import Evidence, read_verdict
@@ -264,18 +262,11 @@ def test_dpo_is_held_against_chance(tmp_path, command, swapped):
     assert verdict.is_poor == swapped and f" {0 if swapped else 100}% of 40 held-out pairs" in verdict.finding
 
 
-def test_the_report_is_current_while_a_run_trains_and_spares_another_file(tmp_path, command, monkeypatch):
-    run, pages, write_html = tmp_path / "<b>run", [], page.write_html
-    run.mkdir()
+def test_the_report_keeps_text_as_text_and_spares_another_file(tmp_path, command):
+    (run := tmp_path / "<b>run").mkdir()
     (run / "report.html").write_text("mine")
-    monkeypatch.setattr(page.RunReport, "is_due", True)
-    monkeypatch.setattr(
-        page, "write_html", lambda *a, **k: write_html(*a, **k) or pages.append(a[1].read_text("utf-8"))
-    )
     mindling(*command(run, max_steps=3, val_fraction=0, sample_prompts=["<img src=x>猫"]))
-    assert [re.findall(r"had done (\d+)%", each) for each in pages] == [["33"], ["67"], ["100"], []]
-    assert ['"refresh"' in each for each in pages] == [True, True, True, False]
-    final = pages[-1]
+    final = (run / "report.html").read_text(encoding="utf-8")
     assert final.index("3 updates, too few to learn much") < final.index("&lt;img src=x&gt;猫") < final.index("<svg")
     assert "<img" not in final and "<b>" not in final and (run / "report-earlier.html").read_text() == "mine"
     for panels in (final, plotted(run)):

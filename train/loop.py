@@ -25,7 +25,7 @@ class TrainingLoop:
     progress: RunProgress  # Counts steps, epochs and time, and so knows the learning rate.
     average: WeightAverage  # Keeps a running average of the weights, which is often better than the latest.
     recovery: Recovery  # Notices when training has blown up, and goes back to a checkpoint.
-    reporter: Reporter  # Writes the progress bar, metrics.jsonl and report.html.
+    reporter: Reporter  # Writes the progress bar and metrics.jsonl, and tells report.html how far the run is.
     evaluator: Evaluator  # Measures the model on rows that it does not train on.
     checkpointer: Checkpointer  # Saves, in the background.
     result: ResultChooser  # At the end, picks the weights that are worth using, and judges them.

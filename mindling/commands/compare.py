@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,11 +15,9 @@ from mindling.program import parse_flags
 if TYPE_CHECKING:
     from mindling.judge.comparison import Comparison
     from mindling.judge.experiment import Experiment
-    from mindling.model.folder import LoadedModel
     from mindling.tokenizer.turns import Chat
-    from mindling.train.data.rows.formats import DataFile
 
-PROMPTS_FROM_DATA, OPENING_CHARACTERS, PIECE_BYTES = 5, 40, 8192
+PIECE_BYTES = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +30,7 @@ class Options(JudgingOptions):
     model: tuple[str, ...]
     """Two or more run folders, checkpoints, model folders or Hub ids."""
     prompts: str | None = None
-    """A file with a prompt on each line, or with chats. By default, the first few of --data_path."""
+    """A file with a prompt on each line, or with chats. By default, a few of --data_path on which the models differ."""
     out: Path | None = None
     """Also write the comparison as one HTML page."""
 
@@ -46,12 +43,13 @@ def main(args: Sequence[str]) -> None:
 
 def compare(options: Options) -> "Comparison | Experiment":
     from mindling.judge.experiment import Experiment
-    from mindling.train.report.page import has_mark
+    from mindling.train.report.page import kind_of_page
 
     if options.out and options.out.is_dir():
-        raise MindlingError(f"--out {options.out} is a folder. Name a file, such as report.html.")
-    if options.out and options.out.exists() and not has_mark(options.out):
-        raise MindlingError(f"--out {options.out} exists, and is not a report of Mindling's. Name another file.")
+        raise MindlingError(f"--out {options.out} is a folder. Name a file, such as comparison.html.")
+    if options.out and options.out.exists() and (kind := kind_of_page(options.out)) != "comparison":
+        what = f"the report of a {kind}" if kind else "not a report of Mindling's"
+        raise MindlingError(f"--out {options.out} exists, and is {what}. Name another file, such as comparison.html.")
     are_runs = bool(options.model) and all(is_run_folder(Path(name).expanduser()) for name in options.model)
     has_nothing_to_measure = not (options.data_path or options.prompts or options.answers)
     comparison = Experiment.of(options.model) if are_runs and has_nothing_to_measure else _measured(options)
@@ -66,25 +64,27 @@ def _measured(options: Options) -> "Comparison":
         raise MindlingError("--model needs two models or more. For one, use `mindling eval`.")
 
     from mindling.judge.comparison import EXPLANATION, Comparison, table_of
-    from mindling.judge.scoring import Scorer, Scores, last_words, usual_length
+    from mindling.judge.scoring import Scorer, Scores, usual_length
+    from mindling.judge.side_by_side import Exchange, Prompt, most_telling, prompts_in, replies_of, usual_prompts_for
     from mindling.locate import SMALL_FILES, locate
-    from mindling.model.record import read_stages
+    from mindling.model.record import read_stages, was_taught_to_chat
     from mindling.train.data.rows.formats import open_files
     from mindling.train.data.rows.minimal_pairs import MINIMAL_PAIRS
 
     files = open_files(options) if options.data_path else []
     options.refuse_answers_without_questions([file.stage for file in files])
-    prompts = _read_prompts(options) if options.prompts else _first_prompts(files)
+    prompts = list(map(Prompt, _read_prompts(options))) if options.prompts else prompts_in(files)
     # Every name is checked before the first model is measured, and only one is in memory at a time.
-    lengths = [usual_length(read_stages(locate(name, hub_files=SMALL_FILES))) for name in options.model]
+    records = [read_stages(locate(name, hub_files=SMALL_FILES)) for name in options.model]
+    length = options.length_for(min(map(usual_length, records)))
     answering = options.greedy if options.answers else None
     scores, replies, tokenizers = [], [], set()
     for name in options.model:
         loaded = options.load(name)
-        length = options.length_for(min(lengths))
+        prompts = prompts or usual_prompts_for(loaded, as_chats=any(map(was_taught_to_chat, records)))
         scorer = Scorer(loaded, length, options.batch_size, answering, None, options.cuda_graphs, PIECE_BYTES)
         scores.append([scorer.score(file) for file in files])
-        replies.append(_replies(loaded, prompts, options))
+        replies.append(replies_of(loaded, prompts, options.greedy, options.cuda_graphs))
         tokenizers.add(loaded.tokenizer.fingerprint)
         del loaded, scorer
     tables = [table_of(file.name, list(each), len(tokenizers) == 1) for file, *each in zip(files, *scores, strict=True)]
@@ -98,8 +98,8 @@ def _measured(options: Options) -> "Comparison":
     notes += [
         f"No row of {table.file} fits every model whole. Raise --max_seq_len." for table in tables if not table.lines
     ]
-    shown = [prompt if isinstance(prompt, str) else last_words(prompt) for prompt in prompts]
-    return Comparison(options.model, tables, shown, list(map(list, zip(*replies, strict=True))), notes)
+    exchanges = [Exchange(each.text, each.right, said) for each, *said in zip(prompts, *replies, strict=True)]
+    return Comparison(options.model, tables, exchanges if options.prompts else most_telling(exchanges), notes)
 
 
 def _read_prompts(options: Options) -> "list[Chat | str]":
@@ -114,33 +114,3 @@ def _read_prompts(options: Options) -> "list[Chat | str]":
     if not rows.records:
         raise MindlingError(f"--prompts {options.prompts} holds no prompts. Write one on each line of a .txt file.")
     return rows.records
-
-
-def _first_prompts(files: "list[DataFile]") -> "list[Chat | str]":
-    """A document's first words stay text to be continued, even for a chat model."""
-    from mindling.judge.scoring import as_chat
-    from mindling.tokenizer.turns import Chat, Message
-    from mindling.train.data.rows.prompts import before_last_reply
-
-    prompts: list[Chat | str] = []
-    for _, stage, reader in files[:PROMPTS_FROM_DATA]:
-        parts = reader.blocks.cut(reader.blocks.in_order(), 1 << 16)
-        for record in islice(
-            (each for ids in parts for each in reader.read(ids).records), max(1, PROMPTS_FROM_DATA // len(files))
-        ):
-            is_text = stage not in ("sft", "dpo")
-            prompts.append(record[0][:OPENING_CHARACTERS] if is_text else before_last_reply(as_chat(record)))
-    return prompts or [Chat((Message("user", text),)) for text in ("Hello! Who are you?", "你好，请介绍一下你自己。")]
-
-
-def _replies(loaded: "LoadedModel", prompts: "list[Chat | str]", options: Options) -> list[str]:
-    """A base model continues the question instead of answering it."""
-    from mindling.judge.scoring import ask, last_words
-
-    asked = [each if loaded.chat_format or isinstance(each, str) else last_words(each) for each in prompts]
-    return [
-        done.reply.text + " […]" * (done.finish_reason == "length")
-        if done
-        else "[The prompt does not fit the context.]"
-        for done in ask(loaded, asked, options.greedy, options.cuda_graphs)
-    ]

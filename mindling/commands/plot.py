@@ -10,7 +10,7 @@ from mindling.errors import MindlingError
 from mindling.figures import recorded_figures
 from mindling.model.record import RECORD_FILE, read_stages
 from mindling.program import parse_flags
-from mindling.train.report.curves import Axis, draw_curves, read_metrics
+from mindling.train.report.curves import Axis, draw_curves, read_metrics, source_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,5 +43,7 @@ def plot(options: Options) -> Path:
     rows = {name: read_metrics(run / "metrics.jsonl") for name, run in zip(names, options.runs, strict=True)}
     records = [max(run.glob(f"**/{RECORD_FILE}"), default=run / RECORD_FILE) for run in options.runs]
     stages = [stage for record in records for stage in read_stages(record.parent)[-1:]]
-    draw_curves(rows, target, [figure for stage in stages for figure in recorded_figures(stage)], options.by)
+    declared = [figure for stage in stages for figure in recorded_figures(stage)]
+    first, *others = map(source_names, options.runs)
+    draw_curves(rows, target, declared, options.by, sources=first if all(each == first for each in others) else ())
     return target

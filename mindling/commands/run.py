@@ -58,34 +58,34 @@ def main(args: Sequence[str]) -> None:
     overrides = {"out_dir": out_dir, "max_minutes": options.max_minutes}
     given = {key: value for key, value in overrides.items() if value is not None}
     again = shell_command(["mindling", "run", options.plan, *(f"--{key}={value}" for key, value in given.items())])
+    typed_in = Path.cwd()
 
     with chdir(folder):  # A plan's paths are relative to it.
         plan = read_plan(file.name, content | given)
 
-        from mindling.plan.ledger import Ledger
-        from mindling.plan.report import findings_of
         from mindling.plan.running import run_plan
-        from mindling.train.report.verdict import read_verdict
 
-        report = run_plan(plan, again, redo=options.redo, dry_run=options.dry_run, started=started)
-        last = [step.result for step in plan.steps if step.trains and step.result][-1:]
-        cut_short = [name for name, entry in Ledger.open(plan.out_dir).steps.items() if entry.cut_short_by is not None]
-        findings = [] if options.dry_run else [findings_of(step) for step in plan.steps if step.command == "eval"]
-    if not options.dry_run:
-        if cut_short:
-            say(f"\nThe plan has run out of time, and has not finished [{'] and ['.join(cut_short)}].")
-        else:
-            say("\nThe plan has finished.")
-        for model in last:
-            if verdict := read_verdict(folder / model):
-                say("\n".join(verdict.sentences))
-            if not (verdict and verdict.is_poor):
-                serve = shell_command(["mindling", "serve", "--model", folder / model])
-                say(f"To try its model in a browser: {serve}")
-        for each in findings:
-            say(f"On {each.data}: {' '.join(each.sentences)}")
-        say("Its report is:")
-        print(folder / report)
+        report = run_plan(plan, again, typed_in=typed_in, redo=options.redo, dry_run=options.dry_run, started=started)
+        if not options.dry_run:
+            _announce_end(plan, folder)
+            print(folder / report)
+
+
+def _announce_end(plan: Plan, folder: Path) -> None:
+    """`folder` is the plan's own, as the user has named it."""
+    from mindling.plan.ledger import Ledger
+    from mindling.plan.report import ending_of, findings_of, last_run, model_to_try
+    from mindling.train.report.verdict import read_verdict
+
+    say(f"\n{ending_of(Ledger.open(plan.out_dir))}")
+    if (run := last_run(plan)) and (verdict := read_verdict(run)):
+        say("\n".join(verdict.sentences))
+    if model := model_to_try(plan):
+        say(f"To try its model in a browser: {shell_command(['mindling', 'serve', '--model', folder / model])}")
+    for step in plan.steps:
+        for found in findings_of(plan, step):
+            say(f"{found.title}. {' '.join(found.sentences)}")
+    say("Its report is:")
 
 
 def read_plan(name: str, content: dict[str, Any]) -> Plan:

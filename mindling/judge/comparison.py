@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mindling.judge.scoring import Scores
+from mindling.judge.side_by_side import Exchange
 from mindling.judge.statistics import STATISTICS, Estimate, Terms, difference, estimate, measured, written
 from mindling.text import counted
 from mindling.train.report.page import write_html
@@ -16,6 +17,9 @@ EXPLANATION = (
     "Brackets hold 95% intervals. Each change is against the first model, on the same rows. One whose interval "
     "includes 0 may be noise, and about one in twenty that are noise will still be marked."
 )
+
+# Which model is better goes by the first of these that tells them apart. What a model says counts before its loss.
+DECIDING = ("exact_match", "chrf", "pair_accuracy", "preference_accuracy", "bits_per_byte")
 
 
 class Cell(NamedTuple):
@@ -30,21 +34,51 @@ class Table:
     file: str
     lines: dict[str, list[Cell]]
     """For each metric, a cell for each model."""
+    leaders: dict[str, list[int]]
+    """For each metric, the places of the best model and of those that are not clearly worse."""
 
     @property
     def title(self) -> str:
         rows = max((cells[0].figure.rows for cells in self.lines.values()), default=0)
         return f"{self.file}: {counted(rows, 'row')}"
 
+    def conclusion(self, models: Sequence[str]) -> str:
+        telling = [name for name in DECIDING if name in self.lines and len(self.leaders[name]) < len(models)]
+        if not telling:
+            return f"On {self.file}, no model is clearly better. More rows could show a smaller difference."
+        deciding, leaders = telling[0], self.leaders[telling[0]]
+        names = " and ".join(models[place] for place in leaders)
+        if len(leaders) > 1:
+            claim = f"{names} are the best models, with no clear difference between them"
+        else:
+            claim = f"{names} is the {'better' if len(models) == 2 else 'best'} model"
+        sentences = [f"On {self.file}, {claim}: {self._figures(deciding)}."]
+        for name in telling[1:]:
+            if not set(self.leaders[name]) & set(leaders):
+                sentences.append(f"But {models[self.leaders[name][0]]} leads in another way: {self._figures(name)}.")
+        return " ".join(sentences)
+
+    def _figures(self, name: str) -> str:
+        """As in "exact match 80.0%, against 20.0%"."""
+        statistic, leaders = STATISTICS[name], self.leaders[name]
+        values = [statistic.template.format(cell.figure.value) for cell in self.lines[name]]
+        ahead = " and ".join(values[place] for place in leaders)
+        behind = " and ".join(value for place, value in enumerate(values) if place not in leaders)
+        return f"{statistic.label} {ahead}, against {behind}"
+
 
 @dataclass(frozen=True)
 class Comparison:
     models: Sequence[str]
     tables: list[Table]
-    prompts: list[str]
-    replies: list[list[str]]
-    """For each prompt, that of each model."""
+    exchanges: list[Exchange]
     notes: list[str]
+
+    @property
+    def conclusions(self) -> list[str]:
+        if not self.tables:
+            return ["Nothing was measured, so this cannot say which model is better. With --data_path it does."]
+        return [table.conclusion(self.models) for table in self.tables if table.lines]
 
     def to_json(self) -> dict[str, Any]:
         def cell_json(cell: Cell) -> dict[str, Any]:
@@ -60,15 +94,16 @@ class Comparison:
                 }
                 for table in self.tables
             ],
-            "replies": [
-                {"prompt": prompt, "replies": each} for prompt, each in zip(self.prompts, self.replies, strict=True)
-            ],
+            "conclusions": self.conclusions,
+            "replies": [each._asdict() for each in self.exchanges],
             "notes": self.notes,
         }
 
     def write_page(self, target: Path) -> None:
         template, helpers = Path(__file__).with_name("comparison.html.jinja"), {"written": written, "zip": zip}
-        write_html(template, target, title="Models side by side", it=self, statistics=STATISTICS, **helpers)
+        write_html(
+            template, target, "comparison", title="Models side by side", it=self, statistics=STATISTICS, **helpers
+        )
 
     def lines(self) -> Iterator[str]:
         yield from (f"[{number}] {name}" for number, name in enumerate(self.models, start=1))
@@ -81,16 +116,19 @@ class Comparison:
                     change = f"{written(name, cell.change, signed=True)}  {cell.verdict}" if cell.change else ""
                     yield f"    [{number}] {text:<{max(map(len, texts))}}   {change}".rstrip()
         yield from (f"\n{note}" for note in self.notes)
-        for prompt, replies in zip(self.prompts, self.replies, strict=True):
+        for prompt, right, replies in self.exchanges:
             yield "\n> " + prompt.replace("\n", "\n> ")
-            yield from (
-                f"  [{number}] " + reply.replace("\n", "\n      ") for number, reply in enumerate(replies, start=1)
-            )
+            if right is not None:
+                yield "  Right: " + right.replace("\n", "\n      ")
+            for number, reply in enumerate(replies, start=1):
+                yield f"  [{number}] " + reply.replace("\n", "\n      ")
+        yield ""
+        yield from self.conclusions
 
 
 def table_of(file: str, scores: list[Scores], one_tokenizer: bool) -> Table:
     """All models are judged on the same rows. With different tokenizers, those are the rows that none had to cut."""
-    lines = {}
+    lines, leaders = {}, {}
     is_whole = ~np.any([each.is_cut for each in scores], axis=0)
     for name, statistic in STATISTICS.items():
         if any(name not in each.terms for each in scores) or name == "perplexity":  # It only repeats the loss.
@@ -102,7 +140,15 @@ def table_of(file: str, scores: list[Scores], one_tokenizer: bool) -> Table:
         terms = [each.terms[name][shared] for each in scores]
         if cells := [cell for own in terms if (cell := _cell(name, own, terms[0]))]:
             lines[name] = cells
-    return Table(file, lines)
+            leaders[name] = _leaders(name, terms, cells)
+    return Table(file, lines, leaders)
+
+
+def _leaders(name: str, terms: list[Terms], cells: list[Cell]) -> list[int]:
+    values = [cell.figure.value for cell in cells]
+    best = values.index(min(values) if STATISTICS[name].lower_is_better else max(values))
+    against_best = [_cell(name, own, terms[best]) for own in terms]
+    return [place for place, cell in enumerate(against_best) if cell and cell.verdict != "worse"]
 
 
 def _cell(name: str, own: Terms, first: Terms) -> Cell | None:

@@ -107,7 +107,9 @@ class Experiment:
         return {"variants": variants, "notes": self.notes}
 
     def write_page(self, target: Path) -> None:
-        write_html(Path(__file__).with_name("experiment.html.jinja"), target, title="Runs side by side", it=self)
+        write_html(
+            Path(__file__).with_name("experiment.html.jinja"), target, "comparison", title="Runs side by side", it=self
+        )
 
     def _rows(self, variant: Variant) -> list[list[str]]:
         rows = []

@@ -55,8 +55,8 @@ def launcher_words(step: Step) -> list[str]:
     return words + (["--num_processes", str(processes)] if processes else [])
 
 
-def run_step(step: Step, more: dict[str, Any], heartbeat: Callable[[], None]) -> int:
-    """`more` are further flags. Returns the exit code."""
+def run_step(step: Step, more: dict[str, Any], heartbeat: Callable[[], None]) -> tuple[int, str]:
+    """`more` are further flags. Returns the exit code, and the step's own words on its failure, if it had any."""
     with TemporaryDirectory() as scratch:
         config, code_file = Path(scratch, "step.toml"), Path(scratch, "exit code")
         if step.trains:
@@ -81,7 +81,10 @@ def run_step(step: Step, more: dict[str, Any], heartbeat: Callable[[], None]) ->
             environment[STOP_FILE] = str(stop_file)
         process = subprocess.Popen(words, env=os.environ | environment, creationflags=flags)
         code = _wait_for(process, step, heartbeat, stop_file)
-        return int(code_file.read_text() or code) if 0 < code < 128 and code_file.exists() else code
+        if not (0 < code < 128 and code_file.exists()):
+            return code, ""
+        real_code, _, error = code_file.read_text(encoding="utf-8", errors="replace").partition("\n")
+        return int(real_code or code), error
 
 
 def wait_for_stage(step: Step) -> None:

@@ -18,26 +18,34 @@ from mindling.plan.budget import OVERHEAD_SECONDS, seconds_for
 from mindling.plan.checking import check_plan
 from mindling.plan.launching import run_step, wait_for_stage
 from mindling.plan.ledger import Entry, Ledger
-from mindling.plan.report import write_report
+from mindling.plan.report import finish_report, live_report
 from mindling.plan.state import how_far_it_got, note_end, note_start, review
 from mindling.plan.steps import Plan, Step
 from mindling.text import counted, duration
 from mindling.train.data.rows.formats import holds_chats
 from mindling.train.hardware.cpu import cores_per_process
 from mindling.train.options.settings import saved_settings
-from mindling.train.report.page import has_mark
+from mindling.train.report.page import kind_of_page
 from mindling.train.run.folder import held, refuse_held
 
 MINUTES_IN_A_YEAR = 365 * 24 * 60
 
 
-def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool = False, started: float = 0) -> Path:
-    """Return the report. `command` is how the user runs this plan, and `started` is when, by `waking_seconds`."""
+def run_plan(
+    plan: Plan,
+    command: str,
+    *,
+    typed_in: Path | None = None,
+    redo: str | None = None,
+    dry_run: bool = False,
+    started: float = 0,
+) -> Path:
+    """Return the report. The user has typed `command` in the folder `typed_in`, at `started` by `waking_seconds`."""
     started = started or waking_seconds()
     names, report = [step.name for step in plan.steps], plan.out_dir / "report.html"
     if redo is not None and redo not in names:
         raise MindlingError(f"--redo {redo} is no step of {plan.name}. Its steps are {', '.join(names)}.")
-    if report.exists() and not has_mark(report):
+    if report.exists() and not kind_of_page(report):
         raise MindlingError(f"{report} exists, and is no report of Mindling's. Move it, or set another out_dir.")
     if not dry_run:
         refuse_held(plan.out_dir)
@@ -57,9 +65,11 @@ def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool
         say(f"The plan is sound, and has {counted(len(to_do), 'step')} to run.")
         return report
 
-    with held(plan.out_dir):
+    with held(plan.out_dir), live_report(plan, ledger, command, typed_in or Path.cwd()) as live:
         ledger.set_aside(afresh)
         for number, step in enumerate(plan.steps, start=1):
+            live.note(said=[f"It is at step {number} of {len(names)}, [{step.name}]."], facts={"step": step.name})
+            live.write()
             if step in to_run or _is_to_be_pushed(step, ledger):
                 state = ""
             elif ledger.steps[step.name].cut_short_by is None:
@@ -74,7 +84,7 @@ def run_plan(plan: Plan, command: str, *, redo: str | None = None, dry_run: bool
             if remark := how_far_it_got(step, ledger.steps[step.name]):
                 say(remark)
         ledger.save()
-        write_report(plan, ledger, report)
+        finish_report(live, plan, ledger)
     return report
 
 
@@ -126,12 +136,16 @@ def _run(plan: Plan, remaining: list[Step], ledger: Ledger, end: float, command:
     elif step.command == "eval":
         more = {"answers": step.values.get("answers", holds_chats(step.kind(**step.values)))}
     note_time()
-    if code := run_step(step, more, note_time):
-        again = f"`{command}` goes on from there."
-        if code > 128:
-            raise StoppedError(f"The plan has stopped in [{step.name}]. {again}", code - 128)
-        error = DivergedError if code == DivergedError.exit_code else MindlingError
-        raise error(f"[{step.name}] has failed, and the lines above say why. When that is mended, {again}")
+    code, cause = run_step(step, more, note_time)
+    again = f"`{command}` goes on from there."
+    if code > 128:
+        raise StoppedError(f"The plan has stopped in [{step.name}]. {again}", code - 128)
+    if code:
+        kind = DivergedError if code == DivergedError.exit_code else MindlingError
+        error = kind(f"[{step.name}] has failed, and the lines above say why. When that is mended, {again}")
+        # The terminal has shown the step's own output. The report has not, so it shows this note first.
+        error.add_note(cause or f"[{step.name}] has ended with exit code {code}. Only its terminal has the cause.")
+        raise error
     note_end(step, entry, plan.settings.max_minutes)
     note_time()
     if entry.cut_short_by == 0 and plan.settings.max_minutes:

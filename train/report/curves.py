@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import numpy as np
 
 from mindling.figures import HELD_OUT, SAMPLED_SHARE, Figure, figure_named
 from mindling.files import atomic_write
+from mindling.train.options.settings import saved_settings
 
 Row = dict[str, Any]
 Axis = Literal["step", "tokens", "seconds"]
@@ -32,6 +34,8 @@ LISTS = {
 }
 LINE_STYLES = ("-", "--", "-.", ":")
 COLUMNS = 3
+# matplotlib's own font has no Chinese for the name of a file or a run. Windows, macOS and Linux have one of these.
+CHINESE_FONTS = ("Microsoft YaHei", "Hiragino Sans GB", "Noto Sans CJK SC", "Noto Sans CJK JP")
 
 
 def read_metrics(path: Path) -> list[Row]:
@@ -46,6 +50,15 @@ def parse_row(line: bytes) -> Row | None:
     return None
 
 
+def source_names(run: Path) -> list[str]:
+    """The entries of --data_path, without the folders above them, since the curves may be published."""
+    paths = [Path(entry) for entry in saved_settings(run).get("data_path", ())]
+    names = [path.name for path in paths]
+    if len(set(names)) == len(names) and not any("*" in name for name in names):
+        return names
+    return [f"{path.parent.name}/{path.name}" for path in paths]
+
+
 class Line(NamedTuple):
     points: list[tuple[int, float]]
     is_joined: bool
@@ -57,15 +70,19 @@ class Panel(NamedTuple):
     lines: list[Line]
 
 
-def panels_of(rows: Sequence[Row], declared: Sequence[Figure]) -> dict[str, Panel]:
+def panels_of(rows: Sequence[Row], declared: Sequence[Figure], sources: Sequence[str] = ()) -> dict[str, Panel]:
     """By their keys. A figure that was never measured has none."""
     panels = {}
     for key, title in _titles(rows, declared).items():
         if key in LISTS:
             lists = [row for row in rows if isinstance(row.get(key), list)]
+            steps, columns = [row["step"] for row in lists], list(zip(*(row[key] for row in lists), strict=False))
+            labels = [f"{LISTS[key][1]} {number}" for number in range(1, len(columns) + 1)]
+            if LISTS[key][1] == "source" and len(sources) == len(columns):
+                labels = list(sources)
             lines = [
-                _line([(row["step"], value) for row, value in zip(lists, values, strict=True)], f"{LISTS[key][1]} {n}")
-                for n, values in enumerate(zip(*(row[key] for row in lists), strict=False), start=1)
+                _line(list(zip(steps, values, strict=True)), label)
+                for values, label in zip(columns, labels, strict=True)
             ]
         else:
             whole = _line([(row["step"], row.get(key)) for row in rows if row.get(SAMPLED_SHARE, 1) == 1])
@@ -97,16 +114,22 @@ def _titles(rows: Sequence[Row], declared: Sequence[Figure]) -> dict[str, str]:
 
 
 def draw_curves(
-    runs: Mapping[str, Sequence[Row]], target: Path, declared: Sequence[Figure] = (), by: Axis = "step"
+    runs: Mapping[str, Sequence[Row]],
+    target: Path,
+    declared: Sequence[Figure] = (),
+    by: Axis = "step",
+    sources: Sequence[str] = (),
 ) -> None:
     # The figure class needs no window system, unlike pyplot.
     from matplotlib.figure import Figure as Picture
+    from matplotlib.font_manager import get_font_names
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     runs = {name: _placed_by(by, rows) for name, rows in runs.items()}
     panels = panels_of([row for rows in runs.values() for row in rows], declared)
-    by_run = {name: panels_of(rows, declared) for name, rows in runs.items()}
+    by_run = {name: panels_of(rows, declared, sources) for name, rows in runs.items()}
     last_step = max((row["step"] for rows in runs.values() for row in rows), default=0)
+    fonts = ["DejaVu Sans", *(name for name in CHINESE_FONTS if name in get_font_names())]
     height = max(1, -(-len(panels) // COLUMNS))
     figure = Picture(figsize=(4 * COLUMNS, 3.2 * height), layout="constrained")
     for index, (key, panel) in enumerate(panels.items(), start=1):
@@ -116,7 +139,7 @@ def draw_curves(
         if by == "tokens":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # 2M, and not 2000000.
         for number, (name, own) in enumerate(by_run.items()):
-            _draw_run(axes, own[key].lines if key in own else [], name.encode(errors="replace").decode(), number)
+            _draw_run(axes, own[key].lines if key in own else [], name, number)
             for step in (row["step"] for row in runs[name] if row.get("event") == "rollback"):
                 axes.axvline(step, color=f"C{number}", linestyle=":")
         axes.grid(alpha=0.3)
@@ -125,9 +148,9 @@ def draw_curves(
         elif key in ("lr", "grad_norm", "tokens_per_s"):
             axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         if (index == 1 and len(runs) > 1) or (key in LISTS and 0 < len(axes.get_legend_handles_labels()[0]) <= 10):
-            axes.legend()
+            axes.legend(prop={"family": fonts})
     with atomic_write(target) as aside, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The default font has no Chinese for a run's name.
+        warnings.filterwarnings("ignore", "Glyph")  # The machine may have none of the Chinese fonts.
         figure.savefig(aside, format=target.suffix.removeprefix(".") or "png", dpi=100)
 
 
@@ -147,6 +170,8 @@ def _draw_run(axes: Any, lines: list[Line], name: str, number: int) -> None:
     for place, line in enumerate(lines):
         colour, style = (place, LINE_STYLES[number % len(LINE_STYLES)]) if line.label else (number, "-")
         label = line.label * (number == 0) if line.label else name * (place == 0)
+        # To matplotlib, $ begins a formula, and a label that begins with _ is to be left out.
+        label = re.sub("^_", " _", label.encode(errors="replace").decode().replace("$", r"\$"))
         marker = "o" if len(line.points) < 30 or not line.is_joined else ""
         steps, values = zip(*line.points, strict=True)
         axes.plot(steps, values, color=f"C{colour}", label=label, marker=marker, ms=3, ls=style * line.is_joined)

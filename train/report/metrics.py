@@ -16,7 +16,7 @@ from mindling.errors import MindlingError
 from mindling.figures import Figure
 from mindling.files import atomic_write, read_json, write_error, write_json
 from mindling.train.options.groups import ReportOptions
-from mindling.train.report.curves import draw_curves, parse_row, read_metrics
+from mindling.train.report.curves import draw_curves, parse_row, read_metrics, source_names
 
 # A row with none of these is an incident, or a note of the user's.
 MEASURED = {"loss", "val_loss", "val_reward", "reply"}
@@ -77,7 +77,8 @@ class Metrics:
 
     def draw(self, declared: Sequence[Figure]) -> None:
         if self.accelerator.is_main_process and self.path.exists():
-            draw_curves({self.folder.name: read_metrics(self.path)}, self.folder / "curves.png", declared)
+            runs = {self.folder.name: read_metrics(self.path)}
+            draw_curves(runs, self.folder / "curves.png", declared, "step", source_names(self.folder))
 
     def close(self) -> None:
         # Not `end_training`, which would also wait for processes that may have died.

@@ -1,11 +1,10 @@
 """What a run shows and logs after each update, and the signs that deserve one warning when they last."""
 
 import math
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -18,7 +17,7 @@ from mindling.train.objectives.base import Diagnosis, Totals
 from mindling.train.options.groups import ReportOptions
 from mindling.train.progress import RunProgress
 from mindling.train.report.metrics import Metrics
-from mindling.train.report.page import RunReport
+from mindling.train.report.status import LiveReport
 from mindling.train.update import UpdateResult, WeightUpdater
 
 SECONDS_TO_ESTIMATE, LONG_RUN_SECONDS = 20, 3600
@@ -34,12 +33,11 @@ class Reporter:
         progress: RunProgress,
         metrics: Metrics,
         bar: Progress,
-        record: Callable[[], dict[str, Any]],  # The run's stage in the record of its model, as of now.
+        report: LiveReport,
     ) -> None:
         self.options, self.updater, self.precision, self.progress = options, updater, precision, progress
         self.metrics, self.bar, self.symptoms = metrics, bar, Symptoms()
-        parameters = sum(weight.numel() for weight in updater.objective.model.parameters())
-        self.record, self.report = record, RunReport(metrics.folder, parameters)
+        self.report = report
         self.diagnoses = Diagnoses(updater.objective.diagnoses)
         self.grad_norm, self.has_estimated = 0.0, False
         # Since the last row. Updates that a rollback undoes were made at some speed too, so they stay in these.
@@ -68,13 +66,7 @@ class Reporter:
         self.bar.show(progress.share, line, row_is_due)
         if row_is_due:
             self._write_row(speed)
-        if self.report.is_due:
-            status = f"At {time.strftime('%H:%M')} the run was training, and had done {progress.share:.0%}: {line}."
-            self.report.write(self.record(), status, is_live=True)
-
-    def report_stop(self) -> None:
-        status = f"The run stopped at step {self.progress.step:,}, before its end. --resume goes on with it."
-        self.report.write(self.record(), status)
+        self.report.note(said=[f"{progress.share:.0%} done: {line}."])
 
     def _estimate_once(self, seconds_left: float) -> None:
         """From the run's own speed, as soon as that is known."""

@@ -13,7 +13,6 @@ from mindling.console import Progress, say
 from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_step
-from mindling.model.record import read_stages
 from mindling.model.recording import recordable_stream
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.augment import Augmenter
@@ -41,7 +40,9 @@ from mindling.train.report.baselines import BYTES_READ, Baselines
 from mindling.train.report.evaluation import Evaluator, HeldOut, HeldOutBatches, measure_together
 from mindling.train.report.metrics import Metrics, refuse_missing_trackers, trackers
 from mindling.train.report.reporter import Reporter
+from mindling.train.report.run_report import write_run_report
 from mindling.train.report.samples import ChosenSamples, Sample
+from mindling.train.report.status import LiveReport, Status, from_anywhere, read_status
 from mindling.train.result import ResultChooser
 from mindling.train.run import choosing, summary
 from mindling.train.run import folder as run_folder
@@ -115,11 +116,15 @@ def run_stage(stage: Stage) -> Path:
         # 6. Train. A run can be at its end without its results: after a kill, or when its limit has been lowered.
         if loop.progress.finished and on_first_process(lambda: result_step(folder / "model")) == loop.progress.step:
             summary.announce_already_finished(loop.progress, folder)
+            if (status := read_status(folder)) and status.state != "finished":  # It was killed at its very end.
+                _finish_report(loop, stage.try_with)
         else:
             on_first_process(lambda: run_folder.write_config(config_values(options, recipe.settings()), folder))
             on_first_process(lambda: write_reasons(folder, options, recipe, draft.time))
             summary.announce_recipe(options, recipe, begun.advice, resumed=checkpoint is not None)
-            _train(options, recipe, loop, resumed=checkpoint is not None)
+            with loop.reporter.report, explained_out_of_memory():  # So that the report has the explanation too.
+                _train(options, recipe, loop, resumed=checkpoint is not None)
+                _finish_report(loop, stage.try_with)
             summary.announce_end(loop, stage.try_with)
         is_first = processes.is_main_process
         del loop  # DDP has to go before its process group does.
@@ -222,7 +227,13 @@ def _build_loop(
         writer=writer,
         trusted_step=guard.trusted_step,
     )
+
+    # What the run shows of itself.
     bar = Progress("Training", 1, delay=0)
+    resuming = resume_command(options.filled(num_threads=recipe.num_threads, compile=recipe.compile))
+    facts = {"record": record, "parameters": sum(weight.numel() for weight in model.parameters())}
+    status = Status(said=["It is starting."], command=from_anywhere(resuming, Path.cwd()), facts=facts)
+    report = LiveReport("run", folder, status, write_run_report)
     data_name = {"dpo": "pairs", "grpo": "prompts"}.get(options.stage, "chats" if record["chats"] else "text")
     return TrainingLoop(
         source=source,
@@ -231,11 +242,11 @@ def _build_loop(
         progress=progress,
         average=average,
         recovery=Recovery(guard, progress, precision, checkpointer, metrics, None if probe_rows is None else probe),
-        reporter=Reporter(options, updater, precision, progress, metrics, bar, lambda: writer.record(progress.now)[-1]),
+        reporter=Reporter(options, updater, precision, progress, metrics, bar, report),
         evaluator=evaluator,
         checkpointer=checkpointer,
         result=ResultChooser(evaluator, checkpointer, baselines, data_name),
-        stop=StopRequest(resume_command(options.filled(num_threads=recipe.num_threads, compile=recipe.compile))),
+        stop=StopRequest(resuming),
     )
 
 
@@ -257,12 +268,13 @@ def _train(options: TrainOptions, recipe: Recipe, loop: TrainingLoop, resumed: b
         try:
             _begin(options, recipe, loop, resumed)
             loop.run()
-        except BaseException as error:
-            loop.reporter.report_stop()
-            if not isinstance(error, SourceError):
-                raise
+        except SourceError as error:
             raise MindlingError(f"{error} The run is saved at step {loop.checkpointer.save_and_wait()}.") from error
-    loop.reporter.report.write(read_stages(loop.checkpointer.folder / "model")[-1])
+
+
+def _finish_report(loop: TrainingLoop, try_with: str) -> None:
+    folder = loop.checkpointer.folder.absolute()  # The reader of a report may be anywhere.
+    loop.reporter.report.finish(list(summary.closing_lines(loop, folder)), summary.command_to_try(try_with, folder))
 
 
 def _begin(options: TrainOptions, recipe: Recipe, loop: TrainingLoop, resumed: bool) -> None:

@@ -1,5 +1,6 @@
 """What a run says about itself at its start and at its end."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -87,30 +88,40 @@ def announce_extension(loop: TrainingLoop) -> None:
 
 
 def announce_end(loop: TrainingLoop, try_with: str) -> None:
-    state, folder = loop.progress.now, loop.checkpointer.folder
-    verdict, figures = read_verdict(folder), read_stages(folder / "model")[-1]["held_out"]
+    folder = loop.checkpointer.folder
+    verdict = read_verdict(folder)
     assert verdict is not None
-    say("\n".join(["", *verdict.sentences, ""]))
+    say("\n".join(["", *verdict.sentences, "", *closing_lines(loop, folder)]))
+    if command := command_to_try(try_with, folder):
+        say(f"Try it:\n  {command}")
+
+
+def command_to_try(try_with: str, folder: Path) -> str:
+    """There is none for a poor model, whose verdict has the next step."""
+    verdict = read_verdict(folder)
+    return "" if verdict and verdict.is_poor else shell_command(["mindling", try_with, "--model", folder])
+
+
+def closing_lines(loop: TrainingLoop, folder: Path) -> Iterator[str]:
+    state, figures = loop.progress.now, read_stages(folder / "model")[-1]["held_out"]
     time = tqdm.format_interval(state.seconds)
-    say(
+    yield (
         f"Finished: {counted(state.step, 'step')} and {state.tokens:,} tokens in {time}, "
         f"{state.whole_run.pad_fraction:.1%} padding."
     )
     if figures:
-        say(f"Held-out {describe_figures(figures, loop.updater.objective.declared)}.")
+        yield f"Held-out {describe_figures(figures, loop.updater.objective.declared)}."
     if loop.progress.out_of_patience:
         waited = counted(state.evaluations_since_best, "evaluation")
-        say(f"--patience ended the run, after {waited} without a better result.")
+        yield f"--patience ended the run, after {waited} without a better result."
     left_out = {
         "bad rows skipped": sum(lane.bad_rows for lane in state.data.lanes),
         "rows cut to fit --max_seq_len": sum(lane.truncated for lane in state.data.lanes),
         "rows dropped with nothing to train on": sum(lane.dropped for lane in state.data.lanes),
     }
     if any(left_out.values()):
-        say(f"Data: {', '.join(f'{what}: {count:,}' for what, count in left_out.items() if count)}.")
-    say(f"The model is in {folder / 'model'}, and its report is {folder / REPORT}.")
-    if not verdict.is_poor:
-        say(f"Try it:\n  mindling {try_with} --model {shell_command([folder])}")
+        yield f"Data: {', '.join(f'{what}: {count:,}' for what, count in left_out.items() if count)}."
+    yield f"The model is in {folder / 'model'}, and its report is {folder / REPORT}."
 
 
 def _plan(options: ScheduleOptions, length: Length, steps_per_epoch: int) -> str:
