@@ -19,6 +19,7 @@ from support import CHINESE, ENGLISH, contents, corpus, mindling, tiny_model, wr
 from test_plans import write_plan
 
 from mindling.model.folder import LoadedModel
+from mindling.plan import running
 from mindling.train.report import evaluation
 from mindling.train.report.charts import labels_of, round_ticks
 from mindling.train.report.prompts import usual_prompts
@@ -30,8 +31,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def chromium():
-    with browser() as running:
-        yield running
+    with browser() as started:
+        yield started
 
 
 @pytest.fixture
@@ -244,12 +245,24 @@ def test_a_plan_that_is_redone_and_stopped_shows_where_and_no_old_scores(page, p
     assert command_on(page) == (Path.cwd(), ["run", str(file)])
 
 
-def test_a_plan_has_a_report_from_its_start_which_says_why_a_step_failed(page, tmp_path, command, monkeypatch):
+def test_a_plan_has_a_report_before_its_first_step_has_done_anything(page, tmp_path, command, monkeypatch):
+    out, seen = tmp_path / "out", []
+
+    def look_and_fail(*_):
+        page.clock.set_system_time(read_status(out).written_at)
+        seen.extend([show(page, out), table_of(page)])
+        return 2, "The disk is full."
+
+    monkeypatch.setattr(running, "run_step", look_and_fail)
+    mindling("run", write_plan(tmp_path, command), code=2)
+    assert "It is at step 1 of 3, [pretrain]." in seen[0]
+    assert [state.split("\n")[0] for _, state, _ in seen[1][1:]] == ["Under way", "Not begun", "Not begun"]
+    assert re.search("has failed.*The disk is full", wait_for_its_reload(page), re.DOTALL)
+
+
+def test_a_plans_report_says_why_a_step_has_diverged(page, tmp_path, command):
     file, out = write_plan(tmp_path, command, pretrain={"max_steps": 30, "learning_rate": 1e30}), tmp_path / "out"
-    process = Process(["run", file])
-    process.wait_until((out / "report.html").exists)
-    assert not (out / "pretrain/model").exists()
-    said = process.wait(3).err
+    said = Process(["run", file]).wait(3).err
     text, cause = show(page, out), re.search("Error: (Training stopped.*)", said)[1]
     assert text.index(cause) < text.index("[pretrain] has failed, and the lines above say why")
 
