@@ -11,12 +11,12 @@ from mindling.errors import MindlingError
 from mindling.hubs import HUB_ID, MODELSCOPE, download_model
 from mindling.manifest import MANIFEST, STATE, TENSORS, find_damage, read_manifest
 
-STARTING_MODEL, PLAN_FILE = "starting-model", "plan.json"
+STARTING_MODEL, TEACHER_MODEL, PLAN_FILE = "starting-model", "teacher-model", "plan.json"
 REPORT, VERDICT, RECIPE = "report.html", "verdict.json", "recipe.json"
 RUN_ENTRIES = (
     r"config(-edited.*)?\.toml|(metrics|samples)\.jsonl|curves\.png|checkpoints|(model|adapter|best)(-step-.*)?"
     r"|report(-earlier.*)?\.html|(verdict|recipe)\.json"
-    rf"|{STARTING_MODEL}|tensorboard|(wandb|swanlab)(_id\.txt|_axis\.json)?"
+    rf"|{STARTING_MODEL}|{TEACHER_MODEL}|tensorboard|(wandb|swanlab)(_id\.txt|_axis\.json)?"
 )
 TOKENIZER_FILES = ("config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
 SMALL_FILES = (*TOKENIZER_FILES, "*config.json", "training_record.json")

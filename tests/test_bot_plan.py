@@ -9,11 +9,11 @@ from support import contents, mindling, write_jsonl
 from teacher_server import TeacherServer
 from test_synthesize import FAQ, NOTES, write_faq
 
-from mindling.exchange.model_card import model_card
 from mindling.judge.answers import Answer, beside_lookup, worst_of
 from mindling.model.folder import load_model
 from mindling.tokenizer.turns import Chat, Message
-from mindling.train.report.baselines import Question
+from mindling.train.answers.fixed import Taught
+from mindling.train.answers.questions import Question
 
 KEY = "sk-of-the-teacher"
 
@@ -38,11 +38,13 @@ def test_the_plan_feeds_sft_reports_the_lookup_and_pays_once(tmp_path, base_mode
         said = Process(["run", plan], {"MINDLING_TEACHER_KEY": KEY}).wait(seconds=300).err
         assert "0 steps to run" in mindling("run", plan, "--dry_run").err
 
-        finding = "the model answers 0% rightly, word for word. Looking up the most similar question in its training "
+        finding = "the model answers 0% rightly, word for word. A lookup by spelling in its training "
         report = (out / "report.html").read_text()
         assert f"{finding}data gets 50%. The training data has 1 of these very questions." in said and finding in report
         assert "the worst answers" in report and "&lt;b&gt;ferry" in report and KEY not in said + str(contents(out))
-        assert "model-written chats, by `wise`" in model_card(load_model(out / "sft"), "ada/bot", has_curves=False)
+        card = mindling("push", "--model", out / "sft", "--repo_id", "ada/bot", "--dry_run").out
+        assert "model-written chats, by `wise`" in card and "found this model poor" in card and "not sample" in card
+        assert "a higher max_steps under [sft], such as 8, and then the plan's command with --redo sft" in said
         assert len(json.loads((out / "eval.json").read_text())["worst"]) == 2
 
         write_faq(tmp_path, FAQ | {"Is there a cafe?": "On the upper deck."})
@@ -94,7 +96,7 @@ def test_documents_given_to_sft_lead_to_synthesize(tmp_path, base_model):
 
 
 def test_a_reply_in_other_words_is_counted_apart_and_the_worst_are_varied():
-    taught = [Question(Chat((Message("user", key),)), [value]) for key, value in FAQ.items()]
+    taught = Taught([Question(Chat((Message("user", key),)), [value]) for key, value in FAQ.items()])
     answers = [
         Answer("may i bring a dog?", "Yes, on a lead.", "Yes,  on a lead."),
         Answer("ticket price", "It costs 12 euros.", "The price is 12 euros."),

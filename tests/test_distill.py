@@ -84,7 +84,7 @@ def test_the_teacher_alone_teaches_a_new_student_the_text(distill, teacher, tmp_
 
 
 def test_with_no_weight_on_the_teacher_it_is_sft(command, tmp_path):
-    _, *words = command(tmp_path / "sft", "sft", max_steps=5, lora_rank=2)
+    _, *words = command(tmp_path / "sft", "sft", max_steps=5, lora_rank=2, fit_to_data=False)
     mindling("sft", *words)
     mindling("distill", *words, "--out_dir", tmp_path / "distill", "--teacher", tmp_path / "sft", "--alpha", 1)
     assert_same_run(tmp_path / "distill", tmp_path / "sft", tolerance=1e-5)

@@ -16,8 +16,10 @@ from mindling.model.folder import save_model
 from mindling.model.lora import add_lora
 from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.batching.batches import Batch
+from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.preferences import Preferences
 from mindling.train.objectives import Preference
+from mindling.train.objectives.next_token import token_losses
 
 TEXTS = corpus(15, longest=12)
 PAIRS = [{"prompt": TEXTS[i], "chosen": TEXTS[i + 1], "rejected": TEXTS[i + 2]} for i in range(0, 15, 3)]
@@ -44,8 +46,11 @@ def test_loss_and_gradient_agree_with_trl(tmp_path, tokenizer, fresh_accelerate)
     save_model(tmp_path / "policy", objective.model, tokenizer)
     # Two uneven micro-batches, weighted by their pairs.
     batches = [batch_of(rows, tokenizer) for rows in (PAIRS[:1], PAIRS[1:])]
-    loss, margin, accuracy = sum(map(objective, batches)) / sum(map(objective.count, batches))
+    loss, margin, accuracy, chosen_loss = sum(map(objective, batches)) / sum(map(objective.count, batches))
     loss.backward()
+    chosen = Chats().encode([Preferences().parse(row).chosen for row in PAIRS], tokenizer, 512).examples
+    means = [token_losses(objective.model, Batch.of([example], 512)).mean() for example in chosen]
+    torch.testing.assert_close(chosen_loss, torch.stack(means).mean())
 
     theirs = AutoTokenizer.from_pretrained(tmp_path / "policy")
     # Given messages, trl would also train the line break after the end token. Given text, it stops where we do.

@@ -266,4 +266,4 @@ def test_miniminds_whole_path_from_modelscope_to_a_push(tmp_path, command):
 def test_the_same_plan_finds_its_files_on_the_hub(tmp_path, command):
     with loopback_hub(tmp_path) as hub:
         hub.repositories["jingyaogong/minimind_dataset"] = minimind_files(command)
-        assert "5 steps to run" in mindling("run", small_copy("minimind", tmp_path), "--dry_run").err
+        assert "6 steps to run" in mindling("run", small_copy("minimind", tmp_path), "--dry_run").err

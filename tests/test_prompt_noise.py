@@ -3,12 +3,11 @@
 import shutil
 
 import numpy as np
-import pytest
 from runs import assert_same_run, column
 from support import mindling, write_jsonl
 
 from mindling.tokenizer.turns import Chat, Message
-from mindling.train.data.rows.prompt_noise import reworded_share, with_noise
+from mindling.train.data.rows.prompt_noise import with_noise
 from mindling.train.options.settings import saved_settings
 
 ANSWERS = {"ferry": "It leaves the pier at noon.", "cafe": "It is on the upper deck."}
@@ -38,20 +37,6 @@ def test_chinese_gets_no_spaces():
 def test_sums_and_conversations_stay_as_they_are():
     chats = [chat("What is 7 minus 2?", "Five."), chat("Who is she?", "Ada.", "And he?", "Alan.")] * 20
     assert with_noise(chats, 0.5, np.random.RandomState(0)) == chats
-
-
-@pytest.mark.parametrize(
-    ("rows", "share"),
-    [
-        (FAQ, 1),
-        (FAQ[:6], 4 / 6),
-        (FAQ[::4] * 5, 0),
-        ([(question, "Yes.") for question, _ in FAQ], 0),
-        ([(f"{number} plus {5 - number}?", "The sum of those is five.") for number in range(5)], 0),
-    ],
-)
-def test_wordings_are_different_questions_with_one_sentence_for_an_answer(rows, share):
-    assert reworded_share([chat(*row) for row in rows]) == share
 
 
 def test_a_reworded_faq_gets_noise_by_default_and_resumes_exactly(tmp_path, command):

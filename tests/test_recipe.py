@@ -278,11 +278,11 @@ def test_tuning_suits_its_passes_and_its_rate_to_the_rows_and_the_model():
 
 
 @pytest.mark.parametrize(
-    ("budgets_a_pass", "reworded_share", "passes"), [(0.1, 1, 3), (1, 1, 3), (2, 1, 2), (9, 1, 1), (1, 0, 1)]
+    ("budgets_a_pass", "is_bot", "passes"), [(0.1, 1, 3), (1, 1, 3), (2, 1, 2), (9, 1, 1), (1, 0, 1)]
 )
-def test_a_bot_gets_its_three_passes_beyond_the_budget(budgets_a_pass, reworded_share, passes):
+def test_a_bot_gets_its_three_passes_beyond_the_budget(budgets_a_pass, is_bot, passes):
     tokens = budgets_a_pass * CPU_BUDGET / cost_of_a_token(PRESETS["104m"])
-    assert tuned(945, "104m", tokens_a_row=tokens / 945, device="cpu", reworded_share=reworded_share).epochs == passes
+    assert tuned(945, "104m", tokens_a_row=tokens / 945, device="cpu", has_fixed_answers=is_bot).epochs == passes
 
 
 def test_tuning_in_little_time_makes_smaller_updates():
@@ -295,6 +295,8 @@ def test_tuning_in_little_time_makes_smaller_updates():
     [
         ([], {}, 0),
         ([], {"rows": 1000}, 0.02),
+        ([], {"rows": 5000, "has_fixed_answers": True}, 0),
+        ([], {"rows": 5000, "has_fixed_answers": True, "answers_repeat": True}, 0.02),
         ([], {"has_split": True}, 0.02),
         (["--val_fraction", 0.02], {}, 0.02),
         (["--patience", 2], {}, 0.02),

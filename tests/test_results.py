@@ -4,35 +4,25 @@ import bz2
 import lzma
 import math
 import shutil
-from operator import itemgetter
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 import torch
 from runs import Process, assert_same_run, column, events, plotted, run_ranks, weights
 from safetensors.torch import load_file
-from support import ENGLISH, contents, corpus, mindling, write_jsonl
-from updates import standard
+from support import contents, corpus, mindling, write_jsonl
 
 from mindling.model.folder import load_model
+from mindling.model.lora import TOKEN_LAYERS
 from mindling.model.record import read_stages
-from mindling.tokenizer.turns import Chat, Message
 from mindling.train.checkpoint.files import checkpoint_path
 from mindling.train.checkpoint.tensors import read_average
-from mindling.train.data.batching.source import DataPosition
-from mindling.train.progress import ResumeState, RunProgress
-from mindling.train.report.baselines import Baselines, Lookup, Marks, Quiz, compress, mark_model, questions_of
-from mindling.train.report.evaluation import HeldOutSize
-from mindling.train.report.verdict import Evidence, read_verdict
+from mindling.train.report.baselines import compress
+from mindling.train.report.verdict import read_verdict
 
 
 def texts(path, rows):
     return write_jsonl(path, [{"text": text} for text in rows])
-
-
-def chat(question, answer):
-    return Chat((Message("user", question), Message("assistant", answer)))
 
 
 def resume(run, *flags):
@@ -70,19 +60,6 @@ def test_an_overfitted_run_delivers_earlier_weights_and_asks_for_more_text(overf
     assert f"at step {step} of 60, which did best on 3" in said and not (run / "best").exists() and not events(run)
     assert "What would help most is more text." in said and "Warning" not in said
     assert "already finished" in resume(run)
-
-
-@pytest.mark.parametrize(
-    ("last_loss", "compressed", "advice"),
-    [(4.0002, 2.5, ""), (4.0002, 1.5, "more training"), (4.1, 2.5, "more text"), (4.1, 1.5, "more text")],
-)
-def test_a_last_loss_a_hair_above_the_best_is_not_overfitting(last_loss, compressed, advice):
-    figures = {"val_loss": last_loss, "val_bits_per_byte": 1.9}
-    state = ResumeState(DataPosition([], epochs_done=5), 900, held_out=figures, best_loss=4, evaluations_since_best=1)
-    objective = SimpleNamespace(ranked_by="loss", declared=(), score=itemgetter("val_loss"))
-    progress, baselines = RunProgress(standard(max_minutes=3), state), Baselines(("bzip2", compressed))
-    evidence = Evidence(progress, objective, baselines, HeldOutSize(99, 9999), "text", {}, figures, Marks([], []))
-    assert evidence.verdict().advice.partition(",")[0] == advice
 
 
 def test_a_finished_run_goes_on_from_its_last_weights(overfitted, tmp_path):
@@ -173,6 +150,7 @@ def test_with_lora_only_the_adapter_is_averaged(tmp_path, command):
     mindling(*command(tmp_path, "sft", lora_rank=2, learning_rate=0.05, **options))
     saved = read_average(checkpoint_path(tmp_path, 8))
     average = {f"base_model.model.model.{name}.weight": mean for name, mean in saved.items()}
+    average[TOKEN_LAYERS["embed_tokens"]] = average.pop("base_model.model.model.embed_tokens.lora_rows.weight")
     torch.testing.assert_close(average, average_of(tmp_path, 8, "adapter/adapter_model.safetensors"), atol=1e-6, rtol=0)
     torch.testing.assert_close(*(load_model(each).model.state_dict() for each in (tmp_path, tmp_path / "adapter")))
 
@@ -193,61 +171,6 @@ def test_a_short_run_is_poor_and_needs_time(tmp_path, command, val):
     assert summary.startswith("The model is poor. It predicts held-out text worse than the file compressor")
     assert f"{column(tmp_path, 'val_bits_per_byte')[-1][1]:.3f} bits" in summary
     assert "with a higher --max_steps" in summary and "Try it" not in summary
-
-
-def test_the_lookup_goes_by_rare_runs_of_characters():
-    known = {"How do I change my PIN?": "pin", "How do I change my address?": "address", "怎么挂失银行卡？": "lost"}
-    lookup = Lookup(list(known))
-    asked = {"new ADRESS": "address", "how do i get my pin": "pin", "我要挂失银行卡": "lost"}
-    assert {text: list(known.values())[lookup.nearest(text)] for text in asked} == asked
-    assert lookup.nearest("zzz") is None
-
-
-def test_general_chats_need_not_be_recited():
-    long = [chat(str(number), text * 30) for number, text in enumerate(corpus(50))]
-    assert not Quiz.of(long, []).has_fixed_answers
-    assert Quiz.of([chat(str(number), text) for number, text in enumerate(corpus(1200))], []) is None
-    assert Quiz.of(
-        [*long, *(chat(f"or {n}", each.messages[1].content) for n, each in enumerate(long))], []
-    ).has_wordings
-
-
-def test_an_faq_is_judged_by_its_answers_and_not_by_the_loss_on_untaught_facts(tmp_path, command, monkeypatch):
-    monkeypatch.setattr("mindling.train.progress.SHORTEST_QUIZ", 60)  # However busy the machine is.
-    rng = Random(0)
-    facts = [(f"{a} {b}", " ".join(rng.sample(ENGLISH, 3))) for a in ENGLISH[:7] for b in ENGLISH[7:]]
-    rng.shuffle(facts)
-    data, unseen = (
-        write_jsonl(tmp_path / name, [{"question": question, "answer": answer} for question, answer in part])
-        for name, part in (("faq.jsonl", facts[:8]), ("val.jsonl", facts[8:]))
-    )
-    run, sizes = tmp_path / "run", {"batch_size": 8, "accumulation_steps": 1, "max_steps": 120, "eval_interval": 10}
-    said = mindling(*command(run, "sft", data_path=data, val_path=unseen, learning_rate=0.01, **sizes)).err
-    assert min(column(run, "val_loss"), key=lambda pair: pair[1])[0] < read_stages(run / "model")[-1]["steps"] == 120
-    assert "8 of 8 (100%)" in said and "more wordings" in said and "Try it" in said
-
-    loaded = load_model(run)
-    questions = questions_of([chat(*facts[0]), chat(facts[1][0], "no"), chat("the cat " * 500, "too long")])
-    marks = mark_model(loaded.model, loaded.tokenizer, questions, seconds=60)
-    assert [each.text for each, mark in zip(questions, marks, strict=True) if mark] == [facts[0][0]]
-    assert mark_model(loaded.model, loaded.tokenizer, questions_of([chat(*facts[0])]), seconds=0) == []
-
-
-def test_an_faq_that_had_no_time_for_its_quiz_says_so(tmp_path, command, monkeypatch):
-    monkeypatch.setattr("mindling.train.progress.LONGEST_QUIZ", 0)
-    data = write_jsonl(tmp_path / "faq.jsonl", [{"question": word, "answer": f"the {word}"} for word in ENGLISH])
-    mindling(*command(tmp_path / "run", "sft", data_path=data, max_steps=2))
-    assert "could not check its answers" in read_verdict(tmp_path / "run").finding
-
-
-def test_a_quiz_that_did_not_reach_the_held_out_questions_says_so(tmp_path, command, monkeypatch):
-    monkeypatch.setattr("mindling.train.report.baselines.Quiz.take", lambda *_: Marks([True], []))
-    data, unseen = (
-        write_jsonl(tmp_path / name, [{"question": f"{start} {word}", "answer": f"the {word}"} for word in ENGLISH])
-        for name, start in (("faq.jsonl", "what"), ("val.jsonl", "which"))
-    )
-    mindling(*command(tmp_path / "run", "sft", data_path=data, val_path=unseen, max_steps=2))
-    assert "no time to ask the held-out questions" in read_verdict(tmp_path / "run").finding
 
 
 @pytest.mark.parametrize("swapped", [False, True])

@@ -23,7 +23,7 @@ USUAL_INTERVAL = 100
 # For writing the results and drawing the curves.
 CLOSING_SECONDS = 4
 # For asking the finished model questions, under a time limit: a share of the training time, within limits in seconds.
-QUIZ_SHARE, SHORTEST_QUIZ, LONGEST_QUIZ = 0.05, 2, 60
+EXAM_SHARE, SHORTEST_EXAM, LONGEST_EXAM = 0.05, 2, 60
 
 
 @dataclass
@@ -98,10 +98,10 @@ class RunProgress:
         state: ResumeState,
         patience: int | None = None,
         deadline: Deadline | None = None,
-        has_quiz: bool = False,
+        has_exam: bool = False,
     ) -> None:
         self.recipe, self.now, self.patience = recipe, state, patience
-        self.deadline, self.has_quiz = deadline, has_quiz
+        self.deadline, self.has_exam = deadline, has_exam
         self.evaluating, self.saving = Stopwatch(), Stopwatch()
         self.stepped = self.epoch_ended = False
         """What the latest batch brought about."""
@@ -152,11 +152,11 @@ class RunProgress:
         return self.patience is not None and self.now.evaluations_since_best >= self.patience
 
     @property
-    def quiz_seconds(self) -> float:
+    def exam_seconds(self) -> float:
         if not (self.deadline or self.recipe.max_minutes):
             return math.inf
-        wanted = max(SHORTEST_QUIZ, QUIZ_SHARE * self.now.seconds, 2 * self.last_update_seconds)
-        return min(wanted, LONGEST_QUIZ) if self.has_quiz else 0
+        wanted = max(SHORTEST_EXAM, EXAM_SHARE * self.now.seconds, 2 * self.last_update_seconds)
+        return min(wanted, LONGEST_EXAM) if self.has_exam else 0
 
     def due(self, interval: int) -> bool:
         return self.stepped and self.step % interval == 0
@@ -188,8 +188,8 @@ class RunProgress:
             self.tenths_before = self.tenths
         if self.deadline:
             left = self.deadline.seconds_left() - CLOSING_SECONDS
-            # The run ends with an update, up to three evaluations, a quiz, a checkpoint and the saving of the model.
-            left -= self.last_update_seconds + 3 * self.evaluating.last_seconds + self.quiz_seconds
+            # The run ends with an update, up to three evaluations, an exam, a checkpoint and the saving of the model.
+            left -= self.last_update_seconds + 3 * self.evaluating.last_seconds + self.exam_seconds
             left -= 2 * self.saving.last_seconds
             self.seconds_allowed = self.now.seconds + gather_object([max(left, 1e-9)])[0]
         started = waking_seconds()

@@ -418,7 +418,7 @@ def _passes_over_chats(draft: Draft) -> None:
     if draft.values["prompt_noise"]:
         wanted *= NOISY_PASSES
     affordable = _budget(draft) / (text_tokens(data, draft.shape) * cost_of_a_token(draft.shape))
-    if _has_wordings(draft):
+    if data.has_fixed_answers:
         affordable = max(affordable, min(FEWEST_BOT_PASSES, MOST_BOT_BUDGETS * affordable))
     if "max_minutes" in draft.given:  # The user has said how much work it may be.
         affordable = math.inf
@@ -433,13 +433,10 @@ def _passes_over_chats(draft: Draft) -> None:
 
 def _prompt_noise(draft: Draft) -> None:
     is_small = draft.shape.block_weights <= STANDARD.block_weights
-    noise = 0.2 if draft.fits_chats and _has_wordings(draft) and is_small else 0.0
-    reason = "Many questions share an answer, and a small model would learn their wordings by heart."
+    is_of_use = draft.data.has_fixed_answers and draft.data.questions_may_vary
+    noise = 0.2 if draft.fits_chats and is_of_use and is_small else 0.0
+    reason = "The answers are fixed, and a small model would learn the questions' wordings by heart."
     draft.set("prompt_noise", noise, reason if noise else "")
-
-
-def _has_wordings(draft: Draft) -> bool:
-    return isinstance(draft.options, SFTOptions) and draft.data.reworded_share > 0.8
 
 
 # 5. The share of the data to hold out.
@@ -451,8 +448,9 @@ FEWEST_CHATS_TO_HOLD_OUT = 1000
 
 def _held_out_share(draft: Draft) -> None:
     options, data = draft.options, draft.data
-    is_few = draft.fits_chats and isinstance(options, SFTOptions) and data.rows < FEWEST_CHATS_TO_HOLD_OUT
-    if is_few and not (options.val_path or data.has_split or options.patience):
+    is_few = isinstance(options, SFTOptions) and data.rows < FEWEST_CHATS_TO_HOLD_OUT
+    needs_every_row = is_few or (data.has_fixed_answers and not data.answers_repeat)
+    if draft.fits_chats and needs_every_row and not (options.val_path or data.has_split or options.patience):
         reason = "A held-out row would be an answer that is never taught. --val_path would measure the model."
         draft.set("val_fraction", 0.0, reason)
     elif isinstance(options, GRPOOptions):

@@ -19,10 +19,9 @@ from mindling.train.checkpoint.files import best_checkpoint, read_state
 from mindling.train.checkpoint.tensors import read_average, restore_weights
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.progress import ResumeState
-from mindling.train.report.baselines import Baselines, Marks
 from mindling.train.report.curves import read_metrics
 from mindling.train.report.evaluation import Evaluator
-from mindling.train.report.verdict import Evidence
+from mindling.train.report.verdict import Evidence, Marks, Yardsticks
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,7 @@ class ResultChooser:
 
     evaluator: Evaluator
     checkpointer: Checkpointer
-    baselines: Baselines
-    data: str
-    """What the run trains on, in the plural."""
+    yardsticks: Yardsticks
 
     def deliver(self) -> None:
         average = self.checkpointer.average
@@ -50,7 +47,7 @@ class ResultChooser:
         with self.checkpointer.updater.parallelism.gathered():
             last = Candidate(self.evaluator.progress.now, partial(average.set_weights, average.copy_of_weights("cpu")))
             finalists = self._finalists(last) if self.evaluator.size.is_enough else [last]
-            on_first_process(lambda: self._write(*self._best_at_answering(finalists)))
+            on_first_process(lambda: self._write(*self._best_in_the_exam(finalists)))
             last.load()  # The last checkpoint is for training on.
 
     def _finalists(self, last: Candidate) -> list[Candidate]:
@@ -73,7 +70,8 @@ class ResultChooser:
     def _or_average(self, plain: Candidate, means: dict[str, Tensor]) -> Candidate:
         if not means:
             return plain
-        (load := partial(self.checkpointer.average.set_weights, means))()
+        load = partial(self.checkpointer.average.set_weights, means)
+        load()
         average = Candidate(replace(plain.state, held_out=self.evaluator.measure_figures()), load, is_average=True)
         return average if self._score(average) < self._score(plain) else plain
 
@@ -83,20 +81,28 @@ class ResultChooser:
             self.evaluator.updater.objective.score(figures) if all(map(math.isfinite, figures.values())) else math.inf
         )
 
-    def _best_at_answering(self, finalists: list[Candidate]) -> tuple[Candidate, Marks]:
-        """While a model learns fixed answers, its held-out loss soon rises. There, right answers count before it."""
-        quiz, writer = self.baselines.quiz, self.checkpointer.writer
-        finalists, marked = finalists if quiz and quiz.has_fixed_answers else finalists[:1], []
-        seconds = self.evaluator.progress.quiz_seconds / len(finalists)
+    def _best_in_the_exam(self, finalists: list[Candidate]) -> tuple[Candidate, Marks]:
+        """The finalist with the best held-out figure, unless the stage has an exam that counts before that."""
+        exam, writer = self.yardsticks.exam, self.checkpointer.writer
+        if exam is None:
+            return finalists[0], {}
+        if not exam.is_decisive:
+            finalists = finalists[:1]
+        seconds = self.evaluator.progress.exam_seconds / len(finalists)
+        marked = []
         for candidate in finalists:
             candidate.load()
-            marks = Marks([], [])
-            with suppress(MindlingError, torch.OutOfMemoryError):  # The quiz must not cost the run its result.
-                marks = quiz.take(writer.model, writer.tokenizer, seconds) if quiz else marks
+            marks: Marks = {}
+            with suppress(MindlingError, torch.OutOfMemoryError):  # The exam must not cost the run its result.
+                marks = exam.take(writer.model, writer.tokenizer, seconds)
             marked.append((candidate, marks))
-        # Only the questions that all had time for can be compared.
-        own, new = min(len(marks.own) for _, marks in marked), min(len(marks.held_out) for _, marks in marked)
-        return max(marked, key=lambda each: sum(each[1].own[:own]) + sum(each[1].held_out[:new]))
+
+        def score(marks: Marks) -> int:
+            """Only the questions that all had time for can be compared."""
+            shared = {part: min(len(theirs.get(part, ())) for _, theirs in marked) for part in marks}
+            return sum(sum(marks[part][:count]) for part, count in shared.items())
+
+        return max(marked, key=lambda each: score(each[1]))
 
     def _write(self, chosen: Candidate, marks: Marks) -> None:
         folder, progress, metrics = self.checkpointer.folder, self.evaluator.progress, self.evaluator.metrics
@@ -106,14 +112,14 @@ class ResultChooser:
         first = (row for row in rows if row["step"] == 0 and SAMPLED_SHARE not in row)
         after = chosen.state.held_out if size.rows else {}
         before = next((row for row in first if after and after.keys() <= row.keys()), {})
-        verdict = Evidence(progress, objective, self.baselines, size, self.data, before, after, marks).verdict()
+        verdict = Evidence(progress, objective, self.yardsticks, size, before, after, marks).verdict()
         with atomic_write(folder / VERDICT) as aside:
             write_json(aside, verdict._replace(weights=self._describe(chosen))._asdict())
         metrics.draw(objective.declared)
         chosen.load()
-        bot = {"fixed_answers": True} if self.baselines.quiz and self.baselines.quiz.has_wordings else {}
+        in_brief = {"is_poor": verdict.is_poor, "finding": verdict.finding}  # It goes wherever the model goes.
         self.checkpointer.writer.write_results(
-            folder, chosen.state, averaged=chosen.is_average, last_step=progress.step, **bot
+            folder, chosen.state, averaged=chosen.is_average, last_step=progress.step, verdict=in_brief
         )
 
     def _describe(self, chosen: Candidate) -> str:
@@ -122,4 +128,6 @@ class ResultChooser:
             why = f", since {size} cannot show that others are better" if size.rows else ""
             return f"The result is the last weights{why}."
         weights = "the last weights" if step == last_step else f"the weights at step {step:,} of {last_step:,}"
-        return f"The result is {'the running average of ' * chosen.is_average}{weights}, which did best on {size}."
+        if chosen.is_average:
+            weights = f"the running average of {weights}"
+        return f"The result is {weights}, which did best on {size}."

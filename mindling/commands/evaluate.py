@@ -70,7 +70,7 @@ def main(args: Sequence[str]) -> None:
 
 
 def evaluate(options: Options) -> Evaluation:
-    from mindling.judge.answers import beside_lookup, in_words, taught_questions, worst_of
+    from mindling.judge.answers import beside_lookup, in_words, taught_to, worst_of
     from mindling.judge.scoring import Scorer, Scores, as_json, as_lines, usual_length
     from mindling.train.data.rows.formats import open_files
 
@@ -93,14 +93,14 @@ def evaluate(options: Options) -> Evaluation:
     )
     scores = [(file, scorer.score(file)) for file in files]
     together = [own for _, own in scores]
-    taught = taught_questions(options.model) if options.answers else []
+    taught = taught_to(options.model) if options.answers else None
 
     def figures_of(parts: list[Scores]) -> dict[str, Any]:
         figures, answers = as_json(parts), [answer for own in parts for answer in own.answers]
         if answers:
             figures["worst"] = [each._asdict() for each in worst_of(answers, WORST_KEPT) if not each.is_right]
-        if answers and taught:
-            figures["beside_lookup"] = beside_lookup(answers, taught)
+        if answers and taught and (counts := beside_lookup(answers, taught)):
+            figures["beside_lookup"] = counts
         return figures
 
     result = figures_of(together)

@@ -60,6 +60,9 @@ def main(args: Sequence[str]) -> None:
     again = shell_command(["mindling", "run", options.plan, *(f"--{key}={value}" for key, value in given.items())])
     typed_in = Path.cwd()
 
+    if not file.is_file():
+        say(f"To change a setting of this plan, save it with `mindling run {options.plan} --show`, and run that file.")
+
     with chdir(folder):  # A plan's paths are relative to it.
         plan = read_plan(file.name, content | given)
 
@@ -81,6 +84,8 @@ def _announce_end(plan: Plan, folder: Path) -> None:
     if (run := last_run(plan)) and (verdict := read_verdict(run)):
         say("\n".join(verdict.sentences))
     if model := model_to_try(plan):
+        if model != run:
+            say(f"So the model to use is {folder / model}.")
         say(f"To try its model in a browser: {shell_command(['mindling', 'serve', '--model', folder / model])}")
     for step in plan.steps:
         for found in findings_of(plan, step):

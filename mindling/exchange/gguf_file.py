@@ -152,7 +152,12 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) ->
     """`size` is the model's, which some models round up past their tokenizer's."""
     parts = json.loads(tokenizer.backend.to_str())
     writer.add_tokenizer_model("gpt2")  # llama.cpp's word for any byte-level BPE.
-    writer.add_tokenizer_pre(_split_name(parts))
+    writer.add_tokenizer_pre(split_name(tokenizer))
+    if _steps(parts["normalizer"]):
+        say(
+            "The tokenizer puts text into Unicode's form NFC, and llama.cpp does not. Nearly all text is in that form. "
+            "Text that is not, such as an e followed by a combining accent, gets other ids there."
+        )
     tokens, types = [f"[PAD{index}]" for index in range(size)], [gguf.TokenType.UNUSED] * size
     for text, index in parts["model"]["vocab"].items():
         tokens[index], types[index] = text, gguf.TokenType.NORMAL
@@ -172,8 +177,9 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) ->
         add(index)
 
 
-def _split_name(parts: dict[str, Any]) -> str:
+def split_name(tokenizer: Tokenizer) -> str:
     """llama.cpp's name for this way of cutting text, if it would give exactly the same ids."""
+    parts = json.loads(tokenizer.backend.to_str())
     model, steps = parts["model"], _steps(parts["pre_tokenizer"])
     if model["type"] != "BPE" or not steps or steps[-1]["type"] != "ByteLevel":
         raise _refusal("it is not a byte-level BPE")
@@ -196,11 +202,6 @@ def _split_name(parts: dict[str, Any]) -> str:
         raise _refusal(f"it uses {' and '.join(used)}, which llama.cpp would not apply")
     if not model["merges"]:
         raise _refusal("it has no merges, and llama.cpp needs at least one")
-    if normalizers:
-        say(
-            "The tokenizer puts text into Unicode's form NFC, and llama.cpp does not. Nearly all text is in that form. "
-            "Text that is not, such as an e followed by a combining accent, gets other ids there."
-        )
     return name
 
 

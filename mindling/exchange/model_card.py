@@ -66,8 +66,7 @@ def _verdicts(stages: list[dict[str, Any]]) -> list[str]:
     for stage in stages:
         if verdict := _verdict_of(stage):
             opening = "The model is poor. " if verdict.get("is_poor") else ""
-            text = " ".join(str(verdict.get(part, "")) for part in ("finding", "unchecked"))
-            paragraphs.append(f"After {_stage_name(stage)}: {opening}{_escaped(text)}")
+            paragraphs.append(f"After {_stage_name(stage)}: {opening}{_escaped(str(verdict.get('finding', '')))}")
     if stages and not _verdict_of(stages[-1]):
         paragraphs.append("No run has judged these weights.")
     return ["## Verdict", *paragraphs] if paragraphs else []

@@ -8,15 +8,17 @@ import numpy as np
 from mindling.console import warn
 from mindling.errors import MindlingError
 from mindling.judge.statistics import STATISTICS, answer_terms
-from mindling.text import counted, words_of
+from mindling.text import counted
+from mindling.train.answers.fixed import Taught
+from mindling.train.answers.lookup import Lookup, SpellingIndex
+from mindling.train.answers.questions import is_right, wording_of
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import reader_of
 from mindling.train.options.data import DataOptions
 from mindling.train.options.settings import saved_settings
-from mindling.train.report.baselines import Lookup, Question, Quiz, is_right, questions_of
 
-LOOKUP_BYTES, MOST_STAGES = 10_000_000, 10
+MOST_STAGES = 10
 
 
 class Answer(NamedTuple):
@@ -40,52 +42,68 @@ def worst_of(answers: list[Answer], count: int) -> list[Answer]:
     return sorted(ranked, key=lambda each: (each.is_right, firsts[each.wanted] is not each))[:count]
 
 
-def taught_questions(model: str) -> list[Question]:
-    """Those of the SFT run that is, or led to, `model`: if its files are still here, and have fixed answers."""
+def taught_to(model: str) -> Taught | None:
+    """What the SFT run that is, or led to, `model` has taught it, if its files are still here."""
     settings: dict[str, Any] = {"model": model}
     for _ in range(MOST_STAGES):
         if "model" in settings and settings.get("stage") != "sft":
             settings = saved_settings(Path(settings["model"]).expanduser())
     paths = settings.get("data_path") if settings.get("stage") == "sft" else None
     if not paths or not all(Path(each).exists() for each in paths):
-        return []
+        return None
     options = DataOptions(columns=tuple(settings.get("columns", ())), encoding=settings.get("encoding"))
     try:
-        chats = list(reader_of(open_inputs(paths, options), Chats(), options).sample(LOOKUP_BYTES))
+        return Taught.read(reader_of(open_inputs(paths, options), Chats(), options), settings.get("fixed_answers"))
     except MindlingError as error:
         warn(f"There is no lookup to compare with, since the model's training data cannot be read. {error}")
-        return []
-    return questions_of(chats) if (quiz := Quiz.of(chats, [])) and quiz.has_fixed_answers else []
+        return None
 
 
-def beside_lookup(answers: list[Answer], taught: list[Question]) -> dict[str, int]:
-    """A reply in other words than the right answer counts as `nearest` if no other answer is more like it."""
-    lookup, wanted = Lookup([each.text for each in taught]), list(dict.fromkeys(each.wanted for each in answers))
-    among_wanted, known = Lookup(wanted), {tuple(words_of(each.text.lower())) for each in taught}
+def beside_lookup(all_answers: list[Answer], taught: Taught) -> dict[str, int]:
+    """Empty for free-form chats, which nothing can answer word for word. Stock replies are counted apart.
 
-    def looked_up(each: Answer) -> Answer:
-        return each._replace(reply="" if (at := lookup.nearest(each.question)) is None else taught[at].answers[0])
+    A reply in other words than the right answer counts as `nearest` if no other answer is more like it.
+    """
+    if not taught.has_fixed_answers and not any(taught.teaches_any([each.wanted]) for each in all_answers):
+        return {}
+    stock = [each for each in all_answers if taught.is_stock_reply(each.wanted)]
+    answers = [each for each in all_answers if not taught.is_stock_reply(each.wanted)]
+    lookup, wanted = Lookup(taught.questions), list(dict.fromkeys(each.wanted for each in answers))
+    among_wanted, known = SpellingIndex(wanted), {wording_of(each.text.lower()) for each in taught.questions}
 
     def is_nearest(each: Answer) -> bool:
         at = among_wanted.nearest(each.reply) if len(wanted) > 1 else None
         return each.is_right or (at is not None and wanted[at] == each.wanted)
 
-    theirs = list(map(looked_up, answers))
-    return {
+    theirs = [each._replace(reply=lookup.answer(each.question)) for each in answers]
+    counts = {
         "asked": len(answers),
-        "trained_on": sum(tuple(words_of(each.question.lower())) in known for each in answers),
+        "trained_on": sum(wording_of(each.question.lower()) in known for each in answers),
         "model_right": sum(each.is_right for each in answers),
         "lookup_right": sum(each.is_right for each in theirs),
         "model_nearest": sum(map(is_nearest, answers)),
         "lookup_nearest": sum(map(is_nearest, theirs)),
     }
+    if stock:
+        counts |= {"stock_asked": len(stock), "stock_right": sum(each.is_right for each in stock)}
+    return counts
 
 
 def in_words(counts: dict[str, int]) -> list[str]:
+    sentences = _on_answers(counts) if counts["asked"] else []
+    if "stock_asked" in counts:
+        sentences.append(
+            "Questions that should get a stock reply, such as a decline, are counted apart: "
+            f"the model gives it to {counts['stock_right']:,} of {counts['stock_asked']:,}."
+        )
+    return sentences
+
+
+def _on_answers(counts: dict[str, int]) -> list[str]:
     share = {name: f"{count / counts['asked']:.0%}" for name, count in counts.items()}
     sentences = [
         f"Of {counted(counts['asked'], 'question')}, the model answers {share['model_right']} rightly, word for word. "
-        f"Looking up the most similar question in its training data gets {share['lookup_right']}."
+        f"A lookup by spelling in its training data gets {share['lookup_right']}."
     ]
     if counts["model_nearest"] - counts["model_right"] > counts["asked"] / 20:
         sentences.append(

@@ -15,6 +15,7 @@ from mindling.exchange.hub import check_login, check_repo_id
 from mindling.files import entries
 from mindling.model.folder import load_model
 from mindling.model.function import refuse_edited
+from mindling.plan.foresight import Foresight
 from mindling.plan.launching import launcher_words
 from mindling.plan.steps import Plan, Step
 from mindling.tokenizer.bpe import check_vocab_size
@@ -33,8 +34,9 @@ from mindling.train.report.metrics import refuse_missing_trackers
 from mindling.train.rollout.rewards import Rewards
 from mindling.train.rollout.user_code import Tools, UserCode
 from mindling.train.run.data import WAS_MIGRATED, RunData
-from mindling.train.run.initial_model import load_teacher, model_to_pretrain, model_to_tune, student_of
+from mindling.train.run.initial_model import model_to_pretrain, model_to_tune, student_of
 from mindling.train.run.migration import with_what_was_allowed
+from mindling.train.run.teacher import load_teacher
 
 # The weights in fp32, and two numbers for each in the optimizer.
 BYTES_A_WEIGHT, CHECKPOINT_COPIES = 4, 4
@@ -46,15 +48,18 @@ def check_plan(plan: Plan, to_run: Sequence[Step], begun: Sequence[Step]) -> Non
     for step in to_run:
         with naming(step):
             options[step.name] = _check_flags(step, is_ours=step in begun)
-    weights, needed = dict[str, int](), 0
+    weights, needed, foresight = dict[str, int](), 0, Foresight(plan)
     for step in to_run:
         say(f"Checking [{step.name}].")
         with naming(step):
             has_model = step.command not in ("tokenizer", "synthesize")
             count = _count_weights(plan, step, options[step.name], weights) if has_model else 0
             weights[str(step.result)], needed = count, needed + _bytes_needed(step, options[step.name], count)
-            if not _waits_for_data(plan, step, to_run):
-                _check_data(plan, step, options[step.name])
+            if _waits_for_data(plan, step, to_run):
+                foresight.pass_over(step, options[step.name])
+            else:
+                data = _check_data(plan, step, options[step.name])
+                foresight.check(step, options[step.name], data, has_begun=bool(saved_identity(step)))
             _check_login(step)
     _check_disk(plan.out_dir, needed)
 
@@ -132,7 +137,8 @@ def _waits_for_data(plan: Plan, step: Step, to_run: Sequence[Step]) -> bool:
     return any(each in to_run for each in writers)
 
 
-def _check_data(plan: Plan, step: Step, options: Any) -> None:
+def _check_data(plan: Plan, step: Step, options: Any) -> RunData | None:
+    """Returns a stage's data, unless that is the built-in sample."""
     for name in getattr(options, "data_path", ()):
         if plan.out_dir.resolve().is_relative_to(Path(name).expanduser().resolve()):
             raise MindlingError(f"out_dir lies inside {name}, and would be read as data. Put it elsewhere.")
@@ -146,7 +152,10 @@ def _check_data(plan: Plan, step: Step, options: Any) -> None:
     elif step.trains:
         rows_of(options)  # This refuses rewards and tools that cannot be loaded.
         if options.data_path or options.val_path:
-            open_data(step, options).refuse_patience_without_held_out(options.patience)
+            data = open_data(step, options)
+            data.refuse_patience_without_held_out(options.patience)
+            return data
+    return None
 
 
 def open_data(step: Step, options: TrainOptions) -> RunData:

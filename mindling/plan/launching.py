@@ -25,6 +25,7 @@ from mindling.plan.steps import Step
 from mindling.program import EXIT_CODE_FILE
 from mindling.train.guard.signals import STOP_FILE
 from mindling.train.options.settings import saved_settings
+from mindling.train.report.next_steps import PLAN_STEP
 from mindling.train.run.folder import lock_of
 
 # With -P, a file in the plan's folder cannot hide a module.
@@ -73,7 +74,7 @@ def run_step(step: Step, more: dict[str, Any], heartbeat: Callable[[], None]) ->
             words += ["--resume"] * is_run_folder(step.result)
         else:
             words = [*PYTHON, "mindling", step.command, *_as_flags(step.values | more)]
-        environment, flags, stop_file = {EXIT_CODE_FILE: str(code_file)}, 0, None
+        environment, flags, stop_file = {EXIT_CODE_FILE: str(code_file), PLAN_STEP: step.name}, 0, None
         if IS_WINDOWS and step.trains:
             # There `terminate` kills at once, and the launcher answers Ctrl-C with just that. So the launcher goes
             # into a group that does not get Ctrl-C, and the stage is asked to stop by a file.

@@ -70,10 +70,14 @@ def last_run(plan: Plan) -> Path | None:
 
 
 def model_to_try(plan: Plan) -> Path | None:
-    """None if the last model is poor. Its verdict then has the next step."""
-    run = last_run(plan)
-    verdict = read_verdict(run) if run else None
-    return None if verdict and verdict.is_poor else run
+    """The last model, or the one before a stage that did harm. None if it is poor: its verdict has the next step."""
+    step = next((step for step in reversed(plan.steps) if step.trains), None)
+    while step and step.result:
+        verdict = read_verdict(step.result)
+        if not (verdict and verdict.is_harmful):
+            return None if verdict and verdict.is_poor else step.result
+        step = plan.made_by(step.values.get("model"))
+    return None
 
 
 def write_plan_report(plan: Plan, ledger: Ledger) -> None:

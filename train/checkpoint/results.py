@@ -35,6 +35,7 @@ class ModelWriter:
     """The model's record, with this run's stage last."""
     base_model: str | None
     """The folder or the Hub id that an adapter names as its base."""
+    own_sampling: dict[str, Any]
 
     def write_results(self, run: Path, state: ResumeState, **facts: object) -> None:
         """The model holds the weights to deliver, and `state` is the run as it was when they were made."""
@@ -45,12 +46,15 @@ class ModelWriter:
             save_adapter(folder, self.model, portable_name(str(self.base_model)))
             self._describe_adapter(folder, record)
 
+        def write_model(folder: Path) -> None:
+            save_model(folder, self.model, self.tokenizer, record, own_sampling=self.own_sampling)
+
         if (run / "best").is_dir():  # An earlier release made it, and it may no longer be the best.
             keep_earlier(run / "best")
         if lora_layers(self.model):
             _write_result(run / "adapter", write_adapter)
         # Last, because it is by this folder that a resumed run sees whether the results are up to date.
-        _write_result(run / "model", lambda folder: save_model(folder, self.model, self.tokenizer, record))
+        _write_result(run / "model", write_model)
 
     def tensor_files(self) -> TensorFiles:
         """The model's part of a checkpoint, as the live tensors. With LoRA, nothing but the adapter ever changes."""
@@ -63,7 +67,7 @@ class ModelWriter:
         if lora_layers(self.model):
             self._describe_adapter(folder / "adapter", record)
         else:
-            save_description(folder, self.model.config, self.tokenizer, record)
+            save_description(folder, self.model.config, self.tokenizer, record, own_sampling=self.own_sampling)
         for name, tensors in files.items():
             save_tensors(tensors, folder / name)
 

@@ -24,6 +24,8 @@ class Preference(Objective):
         Figure("loss", "loss"),
         Figure("reward_margin", "reward margin", "margin {value:.3f}", lower_is_better=False),
         Figure("reward_accuracy", "reward accuracy", "accuracy {value:.1%}", lower_is_better=False),
+        # The margin can grow while both answers become less likely. This figure shows that.
+        Figure("chosen_loss", "loss on the better answer"),
     )
     spike_margin = math.log(2)
 
@@ -42,10 +44,13 @@ class Preference(Objective):
         with reference_of(self.model, self.reference) as reference:
             reference_losses = token_losses(reference, batch)
         # A loss is -log p, so this difference is log(p_model / p_reference) for each token.
-        log_ratios = reference_losses - token_losses(self.model, batch)  # (targets,)
+        losses = token_losses(self.model, batch)
+        log_ratios = reference_losses - losses  # (targets,)
         rewards = self.beta * sum_by_row(log_ratios, batch)  # (rows,): chosen, rejected, chosen, rejected, ...
         chosen, rejected = rewards.view(-1, 2).unbind(dim=1)
         margins = chosen - rejected  # (pairs,)
         # Rows that only fill the micro-batch up have no targets. Their margin is 0, but their loss would be ln 2.
-        is_real = sum_by_row((batch.targets != IGNORED).float(), batch)[::2] > 0
-        return torch.stack([-(F.logsigmoid(margins) * is_real).sum(), margins.sum(), (margins > 0).sum()])
+        chosen_tokens = sum_by_row((batch.targets != IGNORED).float(), batch)[::2]
+        loss = -(F.logsigmoid(margins) * (chosen_tokens > 0)).sum()
+        chosen_losses = sum_by_row(losses.detach(), batch)[::2] / chosen_tokens.clamp(min=1)
+        return torch.stack([loss, margins.sum(), (margins > 0).sum(), chosen_losses.sum()])

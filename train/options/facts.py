@@ -19,10 +19,14 @@ class DataFacts:
     """Whether the data comes with a validation split."""
     wide_characters: int = 0
     """How many different characters of several bytes, such as Chinese ones, come up often."""
-    reworded_share: float = 0.0
-    """Of chats, those that are one of several wordings of a question."""
     needed_length: int = 0
     """The positions that nearly every chat fits into. Text can be split anywhere, and so needs none."""
+    has_fixed_answers: bool = False
+    """As train/answers/fixed.py defines that. SFT fills in this and the next two."""
+    answers_repeat: bool = False
+    """Whether a row can be held out, and its answer still be taught."""
+    questions_may_vary: bool = False
+    """Whether most questions keep their answer if a word of them is changed."""
 
 
 @dataclass(frozen=True)

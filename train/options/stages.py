@@ -144,7 +144,13 @@ class TuneOptions(TrainOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTOptions(TuneOptions):
+class AnswerOptions:
+    fixed_answers: bool | None = None
+    """Whether the chats' answers must be given word for word, as an FAQ's. By default, if they repeat."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTOptions(AnswerOptions, TuneOptions):
     """Teach --model to chat. Without --data_path: on generated chats."""
 
     stage = "sft"
@@ -171,7 +177,7 @@ class DPOOptions(TuneOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillOptions(PretrainOptions, TuneOptions):
+class DistillOptions(AnswerOptions, PretrainOptions, TuneOptions):
     """Train a student on text or chats, guided by --teacher. The student is --model, or else new, of --preset."""
 
     stage = "distill"

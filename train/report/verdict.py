@@ -1,28 +1,38 @@
-"""What a run's result is worth, in plain words, and the one thing that would help it most."""
+"""What a run's result is worth, in plain words: what was checked, what was not, and what would help most."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from mindling.figures import HELD_OUT, figure_named
 from mindling.files import read_json
 from mindling.locate import VERDICT
+from mindling.model.gpt import GPT
 from mindling.text import counted, share_or_times
+from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.objectives import Objective
 from mindling.train.progress import RunProgress
-from mindling.train.report.baselines import Baselines, Marks, Quiz
-from mindling.train.report.evaluation import FEWEST_ROWS, HeldOutSize
+from mindling.train.report.baselines import Baselines, Compressed
+from mindling.train.report.caveats import Caveat
+from mindling.train.report.evaluation import HeldOutSize
+from mindling.train.report.next_steps import NextSteps
 
 TOO_FEW_UPDATES = 50
 # Up to about here, another pass over the same data still teaches a model something (arXiv 2509.14786).
 FEW_PASSES = 16
 # A held-out figure moves about this much between evaluations that are close together.
 NOISE = 0.01
-# The share of its own questions that a model has to know, and of the lookup's right answers that it has to match.
-KNOWS_ITS_OWN, MATCHES_LOOKUP = 0.8, 0.9
-MORE_WORDINGS = "more wordings of each question, since one wording teaches a string and several teach the fact"
+# With more of the held-out text in the training text, its loss says more about memory than about skill.
+MOST_COPIED_SHARE = 0.25
+# Of fewer rows, a tenth is too little to measure on.
+FEWEST_ROWS_TO_SPARE = 100
+# A rise of the loss by this much makes each token of a good answer a tenth less likely.
+MOST_HARM = 0.1
+
+Marks = Mapping[str, Sequence[bool]]
+"""For each part of an exam, which of its questions a model got right. A time limit may leave the last ones out."""
 
 
 class Verdict(NamedTuple):
@@ -32,6 +42,8 @@ class Verdict(NamedTuple):
     """What would help most."""
     weights: str = ""
     """Which weights are the result, and on what evidence."""
+    is_harmful: bool = False
+    """Whether the model that the run started from is the better one."""
 
     @property
     def sentences(self) -> list[str]:
@@ -39,129 +51,178 @@ class Verdict(NamedTuple):
         advice = f"What would help most is {self.advice}." if self.advice else ""
         return [each for each in (opening + self.finding, advice, self.weights) if each]
 
+    def with_remark(self, sentence: str) -> "Verdict":
+        return self._replace(finding=f"{self.finding} {sentence}")
+
 
 def read_verdict(run: Path) -> Verdict | None:
     """A run has none before it has finished, or if an earlier release made it."""
     return Verdict(**read_json(run / VERDICT)) if (run / VERDICT).is_file() else None
 
 
+class Exam(Protocol):
+    """A stage's own test of its finished model, beside the held-out loss."""
+
+    @property
+    def is_decisive(self) -> bool:
+        """Whether it counts before the loss, in choosing the weights."""
+
+    @property
+    def facts(self) -> Mapping[str, object]:
+        """For the model's record."""
+
+    def take(self, model: GPT, tokenizer: Tokenizer, seconds: float) -> Marks: ...
+
+    def verdict(self, marks: Marks, by_the_loss: Verdict, next_steps: NextSteps) -> Verdict: ...
+
+
+@dataclass(frozen=True)
+class Yardsticks:
+    """All that is known before training, and that the result will be judged by."""
+
+    data: str
+    """What the run trains on, as in "more text"."""
+    baselines: Baselines
+    exam: Exam | None = None
+    caveats: Sequence[Caveat] = ()
+    began_trained: bool = False
+    """Whether the run started from a model, and not from random weights."""
+    plan_step: str | None = None
+
+
 @dataclass(frozen=True)
 class Evidence:
     progress: RunProgress
     objective: Objective
-    baselines: Baselines
+    yardsticks: Yardsticks
     size: HeldOutSize
-    data: str
-    """What the run trains on, as in "more text"."""
     before: Mapping[str, float]
     after: Mapping[str, float]
     """The held-out figures before training, and those of the result. Either may be empty."""
     marks: Marks
 
+    @property
+    def next_steps(self) -> NextSteps:
+        return NextSteps(self.progress, self.yardsticks.plan_step)
+
     def verdict(self) -> Verdict:
-        verdict, progress = self._on_the_model(), self.progress
-        if not progress.was_cut_short:
-            return verdict
-        read = share_or_times(progress.now.data.epochs_done, "the data")
-        remark = f"The time limit ended the run early, at {progress.share_of_plan:.0%} of its plan. It had read {read}."
-        return verdict._replace(finding=f"{verdict.finding} {remark}")
-
-    def _on_the_model(self) -> Verdict:
-        quiz, own = self.baselines.quiz, self.marks.own
-        if quiz and quiz.has_fixed_answers and own:
-            return self._on_answers(quiz)
         verdict = self._on_held_out() if self.after else self._without_held_out()
-        remarks = []
         if self.after and not self.size.is_enough:
-            remarks.append("That is only a rough guide, with so little held out.")
-        if own:
-            remarks.append(
-                f"It repeats {_share(own)} of its own replies word for word, which free-form chats need not."
-            )
-        elif quiz and quiz.has_fixed_answers:
-            remarks.append("The run could not check its answers, which matter more. `mindling eval --answers` does.")
-        return verdict._replace(finding=" ".join([verdict.finding, *remarks]))
+            verdict = verdict.with_remark("That is only a rough guide, with so little held out.")
+        if exam := self.yardsticks.exam:
+            verdict = exam.verdict(self.marks, verdict, self.next_steps)
+        if remark := self._how_much_was_read():
+            verdict = verdict.with_remark(remark)
+        for caveat in self.yardsticks.caveats:
+            verdict = verdict.with_remark(caveat.finding)
+            # A model that has learned its fixed answers has overcome whatever stood in the way.
+            if caveat.advice and (verdict.is_poor or not (exam and exam.is_decisive)):
+                verdict = verdict._replace(advice=caveat.advice)
+        return verdict
 
-    def _on_answers(self, quiz: Quiz) -> Verdict:
-        own, new = self.marks
-        finding = f"Of the questions that it was trained on, it gets {_share(own)} right, word for word."
-        knows_its_own, lookup = sum(own) >= KNOWS_ITS_OWN * len(own), quiz.lookup_marks[: len(new)]
-        is_poor = not knows_its_own
-        if new:
-            finding += (
-                f" Of held-out ones it gets {_share(new)}, "
-                f"where simply looking up the most similar known question gets {_share(lookup)}."
+    def _how_much_was_read(self) -> str:
+        progress, passes = self.progress, self.progress.now.data.epochs_done
+        read = share_or_times(passes, "the data")
+        if progress.was_cut_short:
+            return (
+                f"The time limit ended the run early, at {progress.share_of_plan:.0%} of its plan. It had read {read}."
             )
-        elif quiz.held_out:
-            finding += " The run had no time to ask the held-out questions. `mindling eval --answers` does."
-        else:
-            finding += " Nothing shows how it does with other wordings, since no held-out question was asked."
-        # If the lookup gets next to none, the held-out rows are facts that were never taught, and say nothing.
-        if is_telling := len(new) >= FEWEST_ROWS and sum(lookup) > len(new) / 10:
-            is_poor = sum(new) < MATCHES_LOOKUP * sum(lookup)
-        if is_poor:
-            return Verdict(True, finding, MORE_WORDINGS if knows_its_own else self._more_time())
-        return Verdict(False, finding, "" if is_telling or quiz.has_wordings else MORE_WORDINGS)
+        return f"The run has read only {read}." if passes < 0.9 else ""
 
     def _on_held_out(self) -> Verdict:
         objective, before, after = self.objective, self.before, self.after
-        has_gained = not before or objective.score(after) < objective.score(before)
         if "val_reward_accuracy" in after and "val_reward_margin" in after:
-            share, pairs = after["val_reward_accuracy"], self.size.rows
-            finding = (
-                f"It has moved toward the better answer in {share:.0%} of {counted(pairs, 'held-out pair')}, "
-                "where chance gives 50%."
-            )
-            return self._beside_chance(finding, share - 0.5, spread=0.5)
+            return self._on_pairs()
         figure = figure_named(objective.ranked_by, objective.declared)
         start = f", and was {before[HELD_OUT + figure.name]:.3f} before training" if before else ""
         change = f"Its {figure.label} on {self.size} is {after[HELD_OUT + figure.name]:.3f}{start}."
+        gain = objective.score(before) - objective.score(after) if before else math.inf
         if before and "val_spread" in after:
-            return self._beside_chance(change, objective.score(before) - objective.score(after), after["val_spread"])
-        if self.baselines.compressed is None or not has_gained:
-            return Verdict(not has_gained, change, "" if has_gained else self._cure())
-        (name, theirs), ours = self.baselines.compressed, after["val_bits_per_byte"]
+            verdict = self._beside_chance(change, gain, after["val_spread"])
+            return verdict.with_remark("Nothing but that reward was checked, so read some replies.")
+        if gain <= 0:
+            return Verdict(True, change, self._cure(), is_harmful=self.yardsticks.began_trained and gain < -NOISE)
+        if self.yardsticks.baselines.copied_share > MOST_COPIED_SHARE:
+            return self._on_copied_text(change)
+        compressed = self.yardsticks.baselines.compressed
+        verdict = self._beside_compressor(compressed) if compressed else Verdict(False, change, self._cure())
+        unchecked = "grammatical or makes sense" if self.yardsticks.data == "text" else "true or of any help"
+        return verdict.with_remark(f"Nothing has checked whether what it writes is {unchecked}.")
+
+    def _beside_compressor(self, compressed: Compressed) -> Verdict:
+        (name, theirs), ours = compressed, self.after["val_bits_per_byte"]
         finding = (
-            f"It predicts held-out {'text' if self.data == 'text' else 'replies'} "
+            f"It predicts held-out {'text' if self.yardsticks.data == 'text' else 'replies'} "
             f"{'better' if ours < theirs else 'worse'} than the file compressor {name}: "
             f"it needs {ours:.3f} bits for each byte, and {name} needs {theirs:.3f}."
         )
-        has_overfitted = self._is_past_its_best() and self.progress.now.data.epochs_done > 1
-        return Verdict(ours >= theirs, finding, self._cure() if ours >= theirs or has_overfitted else "")
+        return Verdict(ours >= theirs, finding, self._cure())
+
+    def _on_copied_text(self, change: str) -> Verdict:
+        if too_few := self._after_too_few_updates():
+            return too_few
+        finding = (
+            f"{change} But about {self.yardsticks.baselines.copied_share:.0%} of the held-out text is in the training "
+            "text too, as when the data repeats itself or holds two editions of one work. So the run cannot tell how "
+            "the model does on new text."
+        )
+        return Verdict(False, finding, f"to keep only one copy of each text, or else {self._run_with_other_rows()}")
+
+    def _on_pairs(self) -> Verdict:
+        share, data = self.after["val_reward_accuracy"], self.yardsticks.data
+        finding = (
+            f"It has moved toward the better answer in {share:.0%} of {counted(self.size.rows, 'held-out pair')}, "
+            "where chance gives 50%."
+        )
+        verdict = self._beside_chance(finding, share - 0.5, spread=0.5)._replace(advice=f"more {data}")
+        if "val_chosen_loss" not in self.before:
+            return verdict.with_remark("Nothing has checked whether it still writes as well as before.")
+        # DPO asks only that the worse answer fall further than the better one. Both may fall, and the model with them.
+        was, now = self.before["val_chosen_loss"], self.after["val_chosen_loss"]
+        change = f"Its loss on the better answers is {now:.3f}, and was {was:.3f} before this run"
+        if now - was <= MOST_HARM:
+            return verdict.with_remark(f"{change}, so it has forgotten little. Nothing has checked its own replies.")
+        lower_rate = self.next_steps.lower_rate()
+        finding = f"{verdict.finding} {change}, so it has become worse at writing them."
+        return Verdict(True, finding, f"to use the model that this run started from, or {lower_rate}", is_harmful=True)
 
     def _beside_chance(self, finding: str, gain: float, spread: float) -> Verdict:
         """A gain within two standard errors may be luck."""
         if gain > 2 * spread / math.sqrt(self.size.rows):
-            return Verdict(False, finding)
+            return Verdict(False, finding, self._cure())
         return Verdict(gain <= 0, f"{finding} That shows no clear gain from this run.", self._cure())
 
     def _without_held_out(self) -> Verdict:
-        if (steps := self.progress.step) < TOO_FEW_UPDATES:
-            return Verdict(True, f"It has had {counted(steps, 'update')}, too few to learn much.", self._more_time())
-        return Verdict(False, "Nothing was held out, so the run cannot tell how good the model is. --val_path would.")
+        if too_few := self._after_too_few_updates():
+            return too_few
+        finding = (
+            "Nothing was held out, so the run cannot tell how good the model is, "
+            f"or whether it has only learned its {self.yardsticks.data} by heart."
+        )
+        if self.yardsticks.baselines.rows >= FEWEST_ROWS_TO_SPARE and not self.progress.recipe.val_fraction:
+            return Verdict(False, finding, f"to measure it, by {self.next_steps.run_with('val_fraction', 0.1)}")
+        return Verdict(
+            False, finding, f"to measure it on other {self.yardsticks.data}, by {self._run_with_other_rows()}"
+        )
 
-    def _is_past_its_best(self) -> bool:
-        now = self.progress.now
-        return now.best_loss is not None and self.objective.score(now.held_out) > now.best_loss + NOISE
+    def _run_with_other_rows(self) -> str:
+        return self.next_steps.run_with("val_path", "FILE")
+
+    def _after_too_few_updates(self) -> Verdict | None:
+        """A trained model can learn much from a few updates, but random weights cannot."""
+        if self.yardsticks.began_trained or self.progress.step >= TOO_FEW_UPDATES:
+            return None
+        finding = f"It has had {counted(self.progress.step, 'update')}, too few to learn much."
+        return Verdict(True, finding, self.next_steps.more_training())
 
     def _cure(self) -> str:
         now = self.progress.now
-        was_improving = not self._is_past_its_best() and now.data.epochs_done < FEW_PASSES
+        is_past_its_best = now.best_loss is not None and self.objective.score(now.held_out) > now.best_loss + NOISE
+        was_improving = not is_past_its_best and now.data.epochs_done < FEW_PASSES
+        has_unread_data = now.data.epochs_done < 1
         is_brief = now.step < TOO_FEW_UPDATES and now.data.epochs_done <= 1
-        return self._more_time() if was_improving or is_brief else f"more {self.data}"
-
-    def _more_time(self) -> str:
-        """Names the limit that has ended the run."""
-        length, now = self.progress.recipe, self.progress.now
-        limits = {
-            "--patience": self.progress.out_of_patience,
-            "--max_steps": now.step >= (length.max_steps or math.inf),
-            "--max_tokens": now.tokens >= (length.max_tokens or math.inf),
-            "--epochs": now.data.epochs_done >= (length.epochs or math.inf),
-        }
-        flag = next((flag for flag, is_reached in limits.items() if is_reached), "--max_minutes")
-        return f"more training, with a higher {flag}"
-
-
-def _share(marks: list[bool]) -> str:
-    return f"{sum(marks)} of {len(marks)} ({sum(marks) / len(marks):.0%})"
+        if was_improving or is_brief:
+            return self.next_steps.more_training()
+        if has_unread_data:  # The model has got worse on data that was all new to it, so it was not reciting.
+            return self.next_steps.lower_rate()
+        return f"more {self.yardsticks.data}"

@@ -25,6 +25,7 @@ from mindling.train.run.going_on import Predecessor
 from mindling.train.run.identity import ASKED_BATCH_SIZE
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.reasons import stored_reasons
+from mindling.train.run.stage import Stage
 
 TIMED_WIDTH = 512
 
@@ -47,16 +48,12 @@ class Choosing:
 
 
 def begin(
-    options: TrainOptions,
-    initial: InitialModel,
-    data: RunData,
-    earlier: EarlierRun | None,
-    deadline: Deadline | None,
-    longest_context: int | None,
+    stage: Stage, initial: InitialModel, data: RunData, earlier: EarlierRun | None, deadline: Deadline | None
 ) -> Choosing:
+    options = stage.options
     before = Predecessor.of(initial) if options.stage == "pretrain" else Predecessor()
     shares_text = earlier is None and data.go_on_from(before.identity, before.state)
-    origin = going_on.origin_of(initial, before, data.head_start.passes, longest_context)
+    origin = going_on.origin_of(initial, before, data.head_start.passes, stage.longest_rows)
     machine = _machine_kind(options, initial, earlier)
 
     has_new_length = earlier is None or _has_new_limit(options, earlier)
@@ -64,6 +61,7 @@ def begin(
     if earlier and has_new_length and "epochs" not in options.given and _chose_its_epochs(options, earlier):
         options = options.filled(epochs=None)  # Or they would end the run before the new limit does.
     facts = data.facts(initial.tokenizer, options.max_seq_len, getattr(options, "max_new_tokens", 0))
+    facts = stage.facts(facts, data.reader)
     draft = recipe.begin(options, facts, machine, origin, time, _kept(options, earlier, machine) if earlier else {})
     if earlier is None and initial.tokenizer:
         refuse_short_length(data.reader, initial.tokenizer, draft.context)

@@ -28,14 +28,12 @@ from mindling.train.data.convert.cache import cache_folder
 from mindling.train.data.files.blocks import Blocks
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.sources import Source
-from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_and_announce, reader_of
 from mindling.train.data.rows.documents import Documents, pieces_of
 from mindling.train.data.rows.examples import Example, RowFormat
 from mindling.train.data.rows.held_out import hashes_to_skip, hold_out, read_whole, refuse_if_all_held_out
 from mindling.train.data.rows.lengths import needed_length
 from mindling.train.data.rows.long_documents import piece_size, pieces_to_join, with_long_documents_cut
-from mindling.train.data.rows.prompt_noise import reworded_share
 from mindling.train.data.rows.reader import Reader, Rows
 from mindling.train.options import TrainOptions
 from mindling.train.options.facts import DataFacts
@@ -215,10 +213,9 @@ class RunData:
         examples = rows.encode(read.records, tokenizer, max_seq_len or LONGEST_CONTEXT).examples if tokenizer else []
         tokens = scale * sum(len(tokens.ids) for example in examples for tokens in example) if tokenizer else None
         has_split = bool(self.reader.inputs.validation)
-        reworded = reworded_share(read.records) if isinstance(rows, Chats) else 0.0
         size, count = scale * len(text.encode()), scale * max(1, len(read.records))
         needed = needed_length(self.reader, tokenizer, reply_tokens) if tokenizer and not max_seq_len else 0
-        return DataFacts(size, count, tokens, has_split, wide, reworded, needed)
+        return DataFacts(size, count, tokens, has_split, wide, needed)
 
     def probe_batches(self, tokenizer: Tokenizer, recipe: Recipe) -> list[Batch] | None:
         """This process's share of a few training rows from across the data, by which the guard judges the weights."""

@@ -15,9 +15,17 @@ from filelock import FileLock, Timeout
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import atomic_write, set_aside, write_error
-from mindling.locate import RECIPE, STARTING_MODEL, checkpoint_folders, is_hub_name, is_run_folder, made_by_run
+from mindling.locate import (
+    RECIPE,
+    STARTING_MODEL,
+    TEACHER_MODEL,
+    checkpoint_folders,
+    is_hub_name,
+    is_run_folder,
+    made_by_run,
+)
 from mindling.manifest import MANIFEST
-from mindling.model.folder import find_base, require_function_of, save_model
+from mindling.model.folder import LoadedModel, find_base, require_function_of, save_model
 from mindling.model.record import read_stages
 from mindling.train.checkpoint.files import journal_path, newest_whole, read_state
 from mindling.train.hardware.processes import on_first_process
@@ -36,6 +44,7 @@ RUN_CONTENTS = (
     "adapter",
     "best",
     STARTING_MODEL,
+    TEACHER_MODEL,
     "curves.png",
     "verdict.json",
     RECIPE,
@@ -158,6 +167,10 @@ class EarlierRun:
             and Path(name).expanduser().resolve() == Path(self.config[flag]).resolve()
         )
 
+    def copy_of_teacher(self, name: str | None) -> Path | None:
+        copy = self.folder / TEACHER_MODEL
+        return copy if self.had("teacher", name) and copy.is_dir() else None
+
 
 def earlier_run(options: TrainOptions) -> EarlierRun | None:
     if not options.resume or options.out_dir is None or not (checkpoint := newest_whole(options.out_dir, quiet=True)):
@@ -199,19 +212,31 @@ def keep_base(stage: Stage, initial: InitialModel, folder: Path, resumed: bool) 
     is_adapter = bool(getattr(options, "lora_rank", 0))
     if base is None or not (is_adapter or stage.needs_initial_weights):
         return None
-    place = base.folder.resolve()
-    is_result = made_by_run(place.name) and is_run_folder(place.parent)
-    may_go = is_result or (place / MANIFEST).exists() or bool(base.base_folders)
-    if not (may_go or (is_adapter and options.rope_scaling_factor)):
+    if not (_may_go(base) or (is_adapter and options.rope_scaling_factor)):
         return options.model if is_hub_name(str(options.model)) else str(base.folder.absolute())
+    _write_copy(base, copy, resumed)
+    return str(copy.absolute())
 
+
+def keep_teacher(teacher: LoadedModel | None, folder: Path, resumed: bool) -> None:
+    if teacher and _may_go(teacher):
+        _write_copy(teacher, folder / TEACHER_MODEL, resumed)
+
+
+def _may_go(model: LoadedModel) -> bool:
+    """Whether another run may prune or replace these weights."""
+    place = model.folder.resolve()
+    is_result = made_by_run(place.name) and is_run_folder(place.parent)
+    return is_result or (place / MANIFEST).exists() or bool(model.base_folders)
+
+
+def _write_copy(model: LoadedModel, copy: Path, resumed: bool) -> None:
     def write() -> None:
         if not (resumed and copy.is_dir()):
             with atomic_write(copy) as aside:
-                save_model(aside, base.model, base.tokenizer, base.stages)
+                save_model(aside, model.model, model.tokenizer, model.stages, own_sampling=model.own_sampling)
 
     on_first_process(write)
-    return str(copy.absolute())
 
 
 def _base_of(earlier: EarlierRun, name: str) -> str:

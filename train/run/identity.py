@@ -25,6 +25,7 @@ from mindling.train.recipe import Recipe
 from mindling.train.run.data import HEAD_START, JOINED_PIECES, ORDER, PIECE_BYTES, WAS_MIGRATED, RunData
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.migration import READER_VERSION, THIS_READER
+from mindling.train.run.teacher import public_name
 
 # For each flag that names files, where the identity has the digest of what they hold.
 INPUTS = {
@@ -133,6 +134,15 @@ def _teachers_of(reader: Reader) -> list[str]:
     return sorted({name for name in names if isinstance(name, str)})
 
 
+def base_context(initial: InitialModel) -> int | None:
+    """That of a model from elsewhere, which has no record to say on what lengths it was trained."""
+    if initial.loaded is None or initial.stages:
+        return None
+    if initial.loaded.stages:  # These are the run's own weights, from the checkpoint that it resumes.
+        return initial.loaded.stages[0].get("base_context")
+    return initial.shape.max_position_embeddings
+
+
 def stage_record(
     options: TrainOptions, recipe: Recipe, initial: InitialModel, data: RunData, objective: Objective
 ) -> dict[str, Any]:
@@ -153,6 +163,8 @@ def stage_record(
         if re.fullmatch(HUB_ID, options.model or "") and not Path(str(options.model)).exists()
         else None,
         "base_fingerprint": initial.fingerprint,
+        **({"base_context": context} if (context := base_context(initial)) else {}),
+        **({"taught_by": [public_name(teacher)]} if (teacher := getattr(options, "teacher", None)) else {}),
         "source": source_digests(),
         "figures": {figure.name: figure.label for figure in objective.declared},
     }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
-from mindling.console import Progress, say
+from mindling.console import Progress, say, warn
 from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_step
@@ -46,6 +46,9 @@ from mindling.train.report.status import LiveReport, Status, from_anywhere, read
 from mindling.train.result import ResultChooser
 from mindling.train.run import choosing, summary
 from mindling.train.run import folder as run_folder
+from mindling.model.own_sampling import after_training
+from mindling.train.run.chat_defaults import with_chat_defaults
+from mindling.train.run.yardsticks import yardsticks_of
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
 from mindling.train.run.initial_model import InitialModel, own_tokenizer
@@ -76,13 +79,14 @@ def run_stage(stage: Stage) -> Path:
     if not stage.options.data_path:
         say("Without --data_path, this run uses the built-in sample of generated Chinese and English.")
     data = RunData.read(stage.options, stage.rows, stage.built_in_rows, earlier.identity if earlier else None)
+    initial = with_chat_defaults(initial, data.reader, stage.learns_to_think, earlier.checkpoint if earlier else None)
 
     with joined(device) as processes, explained_out_of_memory(), ExitStack() as stack:
         cpu.use_cores(stage.options.num_threads, processes.device)
         refuse_to_swap(processes.device)
 
         # 3. Choose whatever the settings leave open: first the model and the length, then, with a tokenizer, the rest.
-        begun = choosing.begin(stage.options, initial, data, earlier, deadline, stage.longest_rows)
+        begun = choosing.begin(stage, initial, data, earlier, deadline)
         draft = begun.draft
         data.prepared(draft.values["val_fraction"], draft.context)
         data.refuse_patience_without_held_out(stage.options.patience)
@@ -164,6 +168,7 @@ def _build_loop(
     # The model, its loss, and what updates it.
     torch.manual_seed(options.seed)
     base = run_folder.keep_base(stage, initial, folder, resumed=checkpoint is not None)
+    run_folder.keep_teacher(stage.teacher, folder, resumed=checkpoint is not None)
     model = initial.build(tokenizer, recipe).to(accelerator.device)
     objective = stage.objective(model)  # Before the checkpoint's weights: DPO's reference is the initial model.
     model.dropout = torch.tensor(recipe.dropout, device=model.device) if recipe.dropout else None
@@ -171,9 +176,9 @@ def _build_loop(
         objective = Balanced(objective, options.router_aux_loss_coef)
     if checkpoint is not None:
         restore_weights(checkpoint, model)
-    baselines = _baselines(data, objective)
+    yardsticks = yardsticks_of(stage, initial, data, objective, recipe.max_seq_len)
     start = ResumeState(data.first_position(recipe))
-    progress = RunProgress(recipe, start, options.patience, deadline, has_quiz=bool(baselines.quiz))
+    progress = RunProgress(recipe, start, options.patience, deadline, has_exam=yardsticks.exam is not None)
     updater = WeightUpdater(
         accelerator,
         objective,
@@ -212,7 +217,9 @@ def _build_loop(
     # Saving, and going back to what was saved.
     guard = stage.guard(options, objective.spike_margin)
     record = stage_record(options, recipe, initial, data, objective) | {"chats": stage.try_with == "chat"}
-    writer = ModelWriter(model, tokenizer, [*initial.stages, record], base)
+    record |= yardsticks.exam.facts if yardsticks.exam else {}
+    own_sampling = after_training(initial.loaded.own_sampling) if initial.loaded else {}
+    writer = ModelWriter(model, tokenizer, [*initial.stages, record], base, own_sampling)
     # An average needs held-out rows that can show it to be better, and fp32 weights, which DeepSpeed cuts up.
     average = WeightAverage(model, progress, is_wanted=evaluator.size.is_enough and not updater.parallelism.is_sharded)
     checkpointer = Checkpointer(
@@ -234,7 +241,6 @@ def _build_loop(
     facts = {"record": record, "parameters": sum(weight.numel() for weight in model.parameters())}
     status = Status(said=["It is starting."], command=from_anywhere(resuming, Path.cwd()), facts=facts)
     report = LiveReport("run", folder, status, write_run_report)
-    data_name = {"dpo": "pairs", "grpo": "prompts"}.get(options.stage, "chats" if record["chats"] else "text")
     return TrainingLoop(
         source=source,
         augmenter=Augmenter(tokenizer, options.seed, recipe.dropout, recipe.token_splitting),
@@ -245,21 +251,9 @@ def _build_loop(
         reporter=Reporter(options, updater, precision, progress, metrics, bar, report),
         evaluator=evaluator,
         checkpointer=checkpointer,
-        result=ResultChooser(evaluator, checkpointer, baselines, data_name),
+        result=ResultChooser(evaluator, checkpointer, yardsticks),
         stop=StopRequest(resuming),
     )
-
-
-def _baselines(data: RunData, objective: Objective) -> Baselines:
-    """They are worked out before training, so that they take none of the time that --end_by leaves at the end."""
-    if not any(figure.name == "bits_per_byte" for figure in objective.declared):
-        return Baselines()
-    reader = data.reader
-    # The same file may be given as data and as --val_path. A baseline must not read it all the same.
-    hashes = data.held_out_hashes | set(map(reader.content_hash, data.held_out_records))
-    sample = reader.read(np.sort(reader.blocks.sample(BYTES_READ))).records  # In the order of the files.
-    training = [record for record in sample if not reader.is_held_out(record, hashes)]
-    return Baselines.of(training, data.held_out_records, reader.format.texts)
 
 
 def _train(options: TrainOptions, recipe: Recipe, loop: TrainingLoop, resumed: bool) -> None:
@@ -281,6 +275,8 @@ def _begin(options: TrainOptions, recipe: Recipe, loop: TrainingLoop, resumed: b
     metrics, step = loop.reporter.metrics, loop.progress.step
     metrics.start_trackers()
     summary.announce_start(options, recipe, loop)
+    for caveat in loop.result.yardsticks.caveats:
+        warn(f"{caveat.finding} It would be better {caveat.advice}." if caveat.advice else caveat.finding)
     loop.updater.runner.fit_memory(recipe)
     if not loop.recovery.guard.recent.probe_losses:
         loop.recovery.probe_if_due(step)

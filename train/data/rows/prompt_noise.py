@@ -4,14 +4,13 @@ People's questions have words that the training data lacks, lack words that it h
 """
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from numpy.random import RandomState
 
 from mindling.text import WORD, words_of
-from mindling.tokenizer.turns import Chat
+from mindling.tokenizer.turns import Chat, Message
 
 SPACED_WORD = re.compile(rf"\s*(?:{WORD.pattern})")
 # Shares of the questions.
@@ -19,7 +18,7 @@ UNCHANGED, ROTATED, RECASED = 0.15, 0.3, 0.3
 # Chances for each word, as multiples of --prompt_noise, which is itself that of a stray word and of a dropped one.
 FROM_ANSWER, MADE_UP, NEW_ENDING = 0.15, 0.25, 0.5
 ENDINGS = ("", "s", "ed", "ing")
-FEWEST_WORDINGS, FEWEST_ANSWER_WORDS = 3, 5
+FEWEST_ANSWER_WORDS = 5
 
 
 def _can_vary(chat: Chat) -> bool:
@@ -28,11 +27,10 @@ def _can_vary(chat: Chat) -> bool:
     return roles == ["user", "assistant"] and not chat.tools and not re.search(r"\d", chat.messages[-2].content)
 
 
-def reworded_share(chats: Sequence[Chat]) -> float:
-    """Of the chats, those that ask in one of several ways for the same whole sentence, as an FAQ's wordings do."""
-    pairs = {(chat.messages[-2].content, chat.messages[-1].content) for chat in chats if _can_vary(chat)}
-    wordings = Counter(answer for _, answer in pairs if len(words_of(answer)) >= FEWEST_ANSWER_WORDS)
-    return sum(wordings[chat.messages[-1].content] >= FEWEST_WORDINGS for chat in chats) / max(1, len(chats))
+def may_vary(question: Chat, answer: str) -> bool:
+    """A label such as "Yes." can turn on one word of its question. A whole sentence is seldom so easily lost."""
+    whole = replace(question, messages=(*question.messages, Message("assistant", answer)))
+    return _can_vary(whole) and len(words_of(answer)) >= FEWEST_ANSWER_WORDS
 
 
 def with_noise(chats: Sequence[Chat], amount: float, random: RandomState) -> list[Chat]:

@@ -1,0 +1,1 @@
+"""Chats as questions with answers: whether those are fixed, as an FAQ's are, and how many a model gets right."""
