@@ -56,6 +56,17 @@ def test_a_copy_is_reused_and_goes_with_its_file(cache, tmp_path, text_file):
     assert not copies(cache, "edited")
 
 
+def test_a_copy_is_made_again_by_a_new_reader_and_not_by_a_new_version(cache, tmp_path, monkeypatch):
+    read(file := write_table(tmp_path / "a.csv.gz"))
+    first = set(copies(cache))
+    monkeypatch.setattr("mindling.__version__", "99")
+    read(file)
+    assert set(copies(cache)) == first
+    monkeypatch.setattr("mindling.train.data.convert.cache.THIS_READER", 99)
+    read(file)
+    assert len(copies(cache)) == 2 and first.isdisjoint(copies(cache))
+
+
 def test_a_folder_of_small_files_has_one_copy(cache, tmp_path):
     (folder := tmp_path / "notes").mkdir()
     for number, text in enumerate(corpus(60)):

@@ -138,6 +138,8 @@ def test_sharegpt_and_openai_tool_calls_are_the_same_chat():
         ([], "no assistant turn"),
         ({"prompt": "cat", "completion": " "}, "says nothing"),
         ({"question": "", "answer": "dog"}, "the prompt is empty"),
+        ({"system": "Name a pet.", "question": "", "answer": "dog"}, "the prompt is empty"),
+        ({"history": [["cat", "dog"]], "question": " ", "answer": "dog"}, "the prompt is empty"),
         ({"instruction": " ", "input": "", "output": "dog"}, "the prompt is empty"),
         ([{"role": "user", "content": "\n"}, {"role": "assistant", "content": "dog"}], "the prompt is empty"),
         ({"prompt": "\ud83d", "completion": "dog"}, "lone surrogate"),
@@ -154,14 +156,8 @@ def test_bad_rows_name_their_cause(row, reason):
         Chats().parse(row)
 
 
-@pytest.mark.parametrize(
-    "turns",
-    [
-        [("system", "Name a pet."), ("user", ""), ("assistant", "dog")],
-        [("user", ""), ("assistant", "Hello."), ("user", "cat"), ("assistant", "dog")],
-    ],
-)
-def test_an_empty_turn_is_kept_where_another_holds_the_task(turns):
+def test_the_first_turn_may_be_empty_so_that_the_assistant_speaks_first():
+    turns = [("user", ""), ("assistant", "Hello."), ("user", "cat"), ("assistant", "dog")]
     chat = Chats().parse([{"role": role, "content": content} for role, content in turns])
     assert [(message.role, message.content) for message in chat.messages] == turns
 

@@ -115,10 +115,10 @@ def test_a_key_of_a_long_document_is_named(command, tmp_path, file, monkeypatch)
         ),
     ],
 )
-def test_any_other_layout_is_refused_with_its_keys_and_no_guess(inspector, file, row, roles, expected):
+def test_any_other_layout_is_refused_with_its_keys(inspector, file, row, roles, expected):
     message = inspector.refusal(path := file(row))
     assert f"keys found: {', '.join(map(repr, row))}" in message
-    assert set(re.findall(r"\w=(\w+)", message)) == {"KEY"}
+    assert inspector.texts(path, *pasted(message))
     assert inspector.texts(path, "--columns", *roles) == expected
 
 

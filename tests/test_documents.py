@@ -10,6 +10,8 @@ import pytest
 ENGLISH, CHINESE = "The ferry leaves at nine.", "渡船九点开，自行车免费。"
 BOTH = f"{ENGLISH}\n\n{CHINESE}"
 PAGE = f"<html><head><style>p{{margin:0}}</style></head><body><p>{ENGLISH}</p><p>{CHINESE}</p></body></html>"
+SPACES = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+SPACES += ' xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math"'
 
 
 def zipped(members):
@@ -19,25 +21,32 @@ def zipped(members):
     return content.getvalue()
 
 
+def word_of(body, **parts):
+    document = f"<w:document {SPACES}><w:body>{body}</w:body></w:document>"
+    return zipped({f"word/{name}.xml": text for name, text in {"document": document, **parts}.items()})
+
+
 def word(*paragraphs):
-    body = "".join(f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>" for text in paragraphs)
-    space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
-    return zipped({"word/document.xml": f'<w:document xmlns:w="{space}"><w:body>{body}</w:body></w:document>'})
+    return word_of("".join(f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>" for text in paragraphs))
 
 
-def epub():
+def epub(**more):
     container = '<container><rootfiles><rootfile full-path="a.opf"/></rootfiles></container>'
     manifest = '<manifest><item id="a" href="a.xhtml" media-type="application/xhtml+xml"/></manifest>'
     package = f'<package>{manifest}<spine><itemref idref="a"/></spine></package>'
-    return zipped({"META-INF/container.xml": container, "a.opf": package, "a.xhtml": PAGE})
+    return zipped({"META-INF/container.xml": container, "a.opf": package, "a.xhtml": PAGE, **more})
 
 
 def pdf(*pages, trailer=""):
     """An empty text gives a page with none, as a scan has."""
+    return drawn_pdf(*(f"BT /F 12 Tf 72 400 Td ({text}) Tj ET" for text in pages), trailer=trailer)
+
+
+def drawn_pdf(*pages, trailer=""):
     kids = " ".join(f"{3 + 2 * number} 0 R" for number in range(len(pages)))
     objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
-    for text in pages:
-        font, drawn = "<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>", f"BT /F 12 Tf 72 400 Td ({text}) Tj ET"
+    for drawn in pages:
+        font = "<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>"
         contents = f"/Contents {len(objects) + 2} 0 R/Resources<</Font{font}>>"
         objects.append(f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]{contents}>>")
         objects.append(f"<</Length {len(drawn)}>>stream\n{drawn}\nendstream")
@@ -71,6 +80,10 @@ REFUSED = {
     "locked.docx": (b"\xd0\xcf\x11\xe0" + bytes(99), "has a password"),
     "cut.pdf": (pdf(ENGLISH)[:30], "damaged"),
     "pictures.docx": (word(), "no text"),
+    "old.doc": (b"\xd0\xcf\x11\xe0" + bytes(99), "Save it as .docx"),
+    "a.odt": (zipped({"content.xml": ""}), "Save it as .docx"),
+    "sold.epub": (epub(**{"META-INF/encryption.xml": '<a><CipherReference URI="a.xhtml"/></a>'}), "DRM"),
+    "broken.docx": (word_of("<w:p>"), "damaged"),
     "gbk.html": (PAGE.encode("gb18030"), "--encoding"),
 }
 
@@ -89,9 +102,15 @@ def test_a_document_without_words_is_refused_by_name(inspector, tmp_path, name):
 
 
 def test_the_limit_of_size(inspector, tmp_path, monkeypatch):
-    monkeypatch.setattr("mindling.train.data.convert.documents.MOST_BYTES", 99)
+    monkeypatch.setattr("mindling.train.data.convert.documents.main.MOST_BYTES", 99)
     (tmp_path / "a.pdf").write_bytes(pdf(ENGLISH))
     assert "which is the limit" in inspector.refusal(tmp_path / "a.pdf")
+
+
+def test_the_limit_of_unpacked_size(inspector, tmp_path, monkeypatch):
+    monkeypatch.setattr("mindling.train.data.convert.documents.main.MOST_UNPACKED_BYTES", 99)
+    (tmp_path / "a.docx").write_bytes(word(ENGLISH))
+    assert "unpacks to over" in inspector.refusal(tmp_path / "a.docx")
 
 
 @pytest.mark.parametrize("count", [1, 60])
@@ -101,6 +120,6 @@ def test_a_folder_of_documents_never_trains_on_one_stray_note(inspector, tmp_pat
         (tmp_path / f"{text}docx").write_bytes(word(text))
     (tmp_path / "todo.txt").write_text("buy stamps")
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "kreuzberg", None)
+        patch.setitem(sys.modules, "mammoth", None)
         assert "pip install" in inspector.refusal(tmp_path)
     assert sorted(inspector.documents(tmp_path)) == sorted([*texts, "buy stamps"])

@@ -284,7 +284,7 @@ def test_tool_results_are_read_but_not_trained(grpo, updates, functions, tmp_pat
     [
         ({"reward": ["exact"]}, "nor one of exact_answer"),
         ({"reward": ["absent.py:f"]}, "names no Python file"),
-        ({"reward": ["exact_answer"]}, "--columns answer=KEY"),
+        ({"reward": ["exact_answer"]}, "the row has no answer"),
         ({"reward": ["tool_call"]}, "Pass --tools"),
         ({"reward": ["thinking_format"], "no_thinking": True}, "under --no_thinking"),
         ({"reward": ["length", "length"]}, "the same name"),
@@ -328,7 +328,7 @@ def test_with_no_reward_given_one_that_suits_the_answers_is_named_and_kept(on_an
         (["pike", "heron", 3], ["final_number"], "2 of the 3 rows checked, where the answer has no number"),
         (["the old dog runs near the small green house"], ["exact_answer"], "Raise --max_new_tokens"),
         (["the old dog runs. " * 9], [], "The answers are long texts"),
-        ([None], [], "--columns answer=KEY"),
+        ([None], [], "no answers to reward"),
     ],
 )
 def test_a_reward_that_the_answers_cannot_earn_is_refused(on_answers, tmp_path, answers, rewards, cause):

@@ -116,7 +116,7 @@ def test_tags_and_tools_that_are_already_there_stand_once(inspector):
 def test_an_apps_export_is_refused_with_no_columns_to_paste(inspector, case, stage):
     message = inspector.refusal(CASES / case, *stage)
     assert "Exports from chat apps" in message
-    assert set(re.findall(r"\w=(\w+)", message)) <= {"NAME"}
+    assert "--columns" not in message
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_an_uncertain_encoding_is_refused_with_the_flag(inspect, tokenizer, tmp_
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", jsonl([{"lyrics": "x", "id": 1}]), "(keys found: 'lyrics', 'id'); --columns text=KEY"),
+        ("a.jsonl", jsonl([{"lyrics": "x", "id": 1}]), "--columns text=lyrics"),
         ("a.jsonl", jsonl([{"conversations": [{"role": "user", "content": "x"}]}]), "is a chat"),
         ("a.jsonl", jsonl([{"chosen": "a", "rejected": "b"}]), "preference pair"),
         ("a.jsonl", jsonl([{"text": {"a": 1}}]), "'text' is an object"),

@@ -51,7 +51,7 @@ def test_earlier_turns_and_tools_stay_in_the_prompt(ending):
 
 def test_a_missing_answer_is_named_with_its_cure():
     tasks, row = Tasks(needs_answer="final_number"), {"prompt": "2+2?", "marking": {"right": "4"}}
-    with pytest.raises(BadRowError, match="--columns answer=KEY"):
+    with pytest.raises(BadRowError, match=r"--columns answer=marking\.right"):
         tasks.parse(row)
     assert tasks.with_columns(Columns.parse(["answer=marking.right"])).parse(row).answer == "4"
 

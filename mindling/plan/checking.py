@@ -20,6 +20,7 @@ from mindling.plan.launching import launcher_words
 from mindling.plan.steps import Plan, Step
 from mindling.tokenizer.bpe import check_vocab_size
 from mindling.train.checkpoint.files import newest_whole, read_state
+from mindling.train.data.convert.cache import THIS_READER
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.rows.chats import Chats
 from mindling.train.data.rows.checking import check_and_announce, reader_of
@@ -33,9 +34,9 @@ from mindling.train.options.settings import options_from
 from mindling.train.report.metrics import refuse_missing_trackers
 from mindling.train.rollout.rewards import Rewards
 from mindling.train.rollout.user_code import Tools, UserCode
-from mindling.train.run.data import WAS_MIGRATED, RunData
+from mindling.train.run.data import ORDER, WAS_MIGRATED, RunData
 from mindling.train.run.initial_model import model_to_pretrain, model_to_tune, student_of
-from mindling.train.run.migration import with_what_was_allowed
+from mindling.train.run.migration import READER_VERSION, with_what_was_allowed
 from mindling.train.run.teacher import load_teacher
 
 # The weights in fp32, and two numbers for each in the optimizer.
@@ -162,7 +163,8 @@ def open_data(step: Step, options: TrainOptions) -> RunData:
     """A stage that an earlier version began is not refused for what that version allowed."""
     if (identity := saved_identity(step)) and identity.get(WAS_MIGRATED, True):
         options = with_what_was_allowed(options)
-    return RunData.open(options, rows_of(options))
+    has_begun = bool(identity) and (identity.get(READER_VERSION) != THIS_READER or bool(identity.get(ORDER)))
+    return RunData.open(options, rows_of(options), has_begun)
 
 
 def saved_identity(step: Step) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from mindling.synthesize.folder import SUMMARY
 from mindling.text import share_or_times
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.checkpoint.files import newest_whole, read_state
+from mindling.train.data.convert.cache import THIS_READER
+from mindling.train.data.convert.kinds import DOCUMENT_SUFFIXES, UNREAD_DOCUMENTS, suffix_of
 from mindling.train.data.files.hub import as_hub_path
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.files.paths import list_files
@@ -29,7 +31,7 @@ from mindling.train.options.settings import options_from, saved_settings
 from mindling.train.options.stored import with_recipes_named
 from mindling.train.progress import ResumeState
 from mindling.train.run.identity import CODE, INPUTS, MAY_CHANGE, code_files, data_digests, file_digests
-from mindling.train.run.migration import changes_in_files
+from mindling.train.run.migration import READER_VERSION, are_older, changes_in_files
 
 # These change nothing in a result, so a step that has one need not be run again for them.
 ABOUT_THE_LOGS = {"log_interval", "save_interval", "keep_checkpoints", "wandb_project"}
@@ -47,6 +49,7 @@ def note_start(step: Step, ledger: Ledger) -> Entry:
     entry = ledger.steps.setdefault(step.name, Entry({}))
     entry.settings, entry.finished, entry.pushed_to = settings_of(step), False, None
     entry.inputs = present_inputs(step, with_data=not step.trains)  # A stage records its own.
+    entry.inputs[READER_VERSION] = THIS_READER
     return entry
 
 
@@ -68,7 +71,10 @@ def review(step: Step, ledger: Ledger, budget: float | None, redo_command: str) 
         if digest and not entry.digest and (entry.finished or step.command != "export"):
             note_end(step, entry, budget)
         in_checkpoint = recorded_inputs(step) if is_in_place and not entry.finished else {}
-        then, now = entry.inputs | in_checkpoint, present_inputs(step) if entry.finished or in_checkpoint else {}
+        then, now = entry.inputs | in_checkpoint, {}
+        if entry.finished or in_checkpoint:
+            was_mended = not entry.finished and step.values.get("data_was_mended")
+            now = present_inputs(step, with_data=not (was_mended or _is_only_read_differently(step, entry)))
     flags = _changed_flags(entry, settings_of(step), then.keys() & now.keys())
     inputs = [name for name in now if then.get(name, now[name]) != now[name]]
     if entry.finished:
@@ -87,6 +93,22 @@ def review(step: Step, ledger: Ledger, budget: float | None, redo_command: str) 
         entry.settings, entry.inputs = settings_of(step), then | now
     elif flags:
         say(f"[{step.name}] has changed since it stopped: {'; '.join(flags.values())}.")
+
+
+def _is_only_read_differently(step: Step, entry: Entry) -> bool:
+    """Whether an earlier reader finished the step, and nobody has touched its documents or folders since.
+
+    The step's digests are of what that reader made of them, which cannot be made again.
+    """
+    result = _main_file(step)
+    if not (entry.finished and result and result.exists()) or entry.inputs.get(READER_VERSION) == THIS_READER:
+        return False
+    listings = [list_files(pattern, splits=False) for pattern in step.data if _has_files(pattern)]
+    files = [file for listing in listings for file in listing.files]
+    # A folder's time changes when a file is added to it or removed. That of the plan's own changes with its results.
+    folders = {file.parent for listing in listings if not listing.is_one_file for file in listing.files} - {Path()}
+    has_documents = any(suffix_of(file) in DOCUMENT_SUFFIXES | UNREAD_DOCUMENTS.keys() for file in files)
+    return bool(has_documents or folders) and are_older([*files, *folders], result)
 
 
 def _changed_flags(entry: Entry, now: dict[str, Any], compared: set[str]) -> dict[str, str]:

@@ -12,14 +12,15 @@ from mindling.errors import MindlingError
 # Where a row has several names of one role, the first wins. Only those of `input` are all used.
 USUAL_NAMES = {
     "text": "text 文本 正文",
-    "system": "system system_prompt system_message 系统 系统提示 系统提示词",
+    "system": "system system_prompt system_message meta_instruction 系统 系统提示 系统提示词",
     "passage": "passage story article paragraph body document background 文章 材料 段落 原文 短文 背景",
     "prompt": "instruction prompt question query problem user human 问题 问 提问 指令 提示词 用户 题目 题干 問題 "
-    "instructions prompts questions queries q",
+    "instructions prompts questions queries patterns q",
     "input": "input inputs context 输入 上下文",
     "options": "options choices 选项",
-    "reasoning": "reasoning_content reasoning thinking thought cot complex_cot think 思考 思考过程 推理过程",
-    "response": "output completion response solution reply assistant target targets 回答 回复 答 输出 助手",
+    "reasoning": "reasoning_content reasoning thinking thought cot complex_cot think inner_thoughts "
+    "思考 思考过程 推理过程",
+    "response": "output completion response solution reply assistant target targets moss 回答 回复 答 输出 助手",
     "history": "history chat_history 历史 历史对话",
     "messages": "conversations messages conversation dialog dialogue chat turns 对话",
     "chosen": "chosen chosen_response response_chosen chosen_messages preferred_output 较好回答",
@@ -30,8 +31,10 @@ USUAL_NAMES = {
     "label": "label kto_tag",
     "ignore": "",
 }
+# This takes no key, but the number by which an exam's answers name the first option.
+FIRST_OPTION = "first_option"
 # These head a table's column, but in JSON they may as well hold all the rows, as in {"questions": [...]}.
-HEADERS_ONLY = "instructions prompts questions queries q answers responses outputs completions a"
+HEADERS_ONLY = "instructions prompts questions queries patterns q answers responses outputs completions a"
 # These are the text only in a row that holds no other prose, since they also name one half of an exchange.
 LOOSE_TEXT_NAMES = ("content", "raw_content", "document", "article", "body", "story", "code", "内容", "文章")
 ROLES_IN_A_MESSAGE = ("system", "prompt", "input", "reasoning", "response")
@@ -50,17 +53,40 @@ class Columns:
     given: tuple[tuple[str, str], ...] = ()
     """Each role and key of `--columns`. An empty key switches the role's usual names off."""
     text_key: str = "text"
+    is_first_option_unclear: bool = False
+    """Whether a file's answers may count from 0 as well as from 1."""
+    keys_beside_passage: frozenset[str] = frozenset()
+    """In a file whose questions have passages, the keys of such rows."""
 
     @classmethod
     def parse(cls, words: Sequence[str], text_key: str = "text") -> Self:
         for word in words:
-            if "=" not in word or word.partition("=")[0].lower() not in USUAL_NAMES:
+            if word.lower().startswith(f"{FIRST_OPTION}="):
+                if word.partition("=")[2] not in ("0", "1"):
+                    raise MindlingError(f"--columns takes {FIRST_OPTION}=0 or {FIRST_OPTION}=1, not {word!r}.")
+            elif "=" not in word or word.partition("=")[0].lower() not in USUAL_NAMES:
                 raise MindlingError(f"--columns takes ROLE=KEY, not {word!r}. The roles are {', '.join(USUAL_NAMES)}.")
         return cls(tuple((role.lower(), key) for role, _, key in (word.partition("=") for word in words)), text_key)
 
     def flag(self, *more: str) -> str:
-        """The whole `--columns` with more words, to be pasted."""
-        return shell_command(["--columns", *(f"{role}={key}" for role, key in self.given), *more])
+        """The whole `--columns` with more words, to be pasted. They replace what their roles had been given."""
+        replaced = {word.partition("=")[0] for word in more} - {"ignore", "input"}
+        return shell_command(
+            ["--columns", *(f"{role}={key}" for role, key in self.given if role not in replaced), *more]
+        )
+
+    @cached_property
+    def first_option(self) -> int | None:
+        return next((int(number) for role, number in reversed(self.given) if role == FIRST_OPTION), None)
+
+    @cached_property
+    def keys_given(self) -> list[tuple[str, str]]:
+        return [(role, key) for role, key in self.given if role != FIRST_OPTION]
+
+    @cached_property
+    def counts_columns(self) -> bool:
+        """Whether columns are named by their numbers, as those of a table with no header are."""
+        return any(key.isdigit() for _, key in self.keys_given)
 
     def names(self, key: str) -> bool:
         return plain_name(key) in self.taken
@@ -74,7 +100,7 @@ class Columns:
         """The keys that the user gave each role. `messages.KEY` is looked up in each message, as plain `KEY`."""
         lists = {*USUAL_NAMES["messages"].split(), *(plain_name(key) for role, key in self.given if role == "messages")}
         named: dict[str, list[str]] = {role: [] for role in USUAL_NAMES}
-        for role, key in self.given:
+        for role, key in self.keys_given:
             outer, _, inner = key.rpartition(".")
             in_message = role in ROLES_IN_A_MESSAGE and plain_name(outer) in lists and not inner.isdigit()
             named[role] += [inner if in_message else key] if key else []

@@ -22,8 +22,10 @@ from mindling.tokenizer.turns import Message, body_of
 from mindling.train.data.batching.source import SourceError
 from mindling.train.data.files.inputs import open_inputs
 from mindling.train.data.rows.checking import FIT_SAMPLE_BYTES, check_sources, reader_of
+from mindling.train.data.rows.cures import naming_answer
 from mindling.train.data.rows.tasks import Task, Tasks
 from mindling.train.options import GRPOOptions
+from mindling.train.options.columns import Columns
 from mindling.train.options.settings import saved_settings
 from mindling.train.rollout.built_in_rewards import (
     BUILT_IN,
@@ -47,7 +49,7 @@ class Rewards:
         has_begun = options.resume and options.out_dir and saved_settings(options.out_dir)
         is_judged = not options.reward or (not has_begun and BUILT_IN.keys() & options.reward)
         self.tasks, self.max_steps = sample_tasks(options) if is_judged else [], options.max_steps
-        self.specs = specs = options.reward or (suited_reward(self.tasks),)
+        self.specs = specs = options.reward or (suited_reward(self.tasks, options.parsed_columns()),)
         if self.tasks:
             refuse_unearnable(specs, self.tasks, options)
         self.weights = list(options.reward_weights or [1.0] * len(specs))
@@ -134,11 +136,12 @@ def sample_tasks(options: GRPOOptions) -> list[Task]:
     return list(reader.sample(FIT_SAMPLE_BYTES))
 
 
-def suited_reward(tasks: Sequence[Task]) -> str:
+def suited_reward(tasks: Sequence[Task], columns: Columns) -> str:
+    naming = naming_answer(tasks[0].row, columns) if tasks else ""
     answers = [answer for task in tasks if task.answer is not None for answer in answers_of(task)]
     if not answers:
         raise MindlingError(
-            "The rows have no answers to reward. Name their key with --columns answer=KEY, or choose a --reward that "
+            f"The rows have no answers to reward, so {naming}choose a --reward that "
             "needs none, such as FILE.py:FUNCTION."
         )
     if sum(is_number(answer) or is_formula(answer) for answer in answers) >= MOSTLY * len(answers):
@@ -148,8 +151,8 @@ def suited_reward(tasks: Sequence[Task]) -> str:
     if 2 * len(long) > len(answers):
         raise MindlingError(
             f"The answers are long texts, which no reply would match word for word, such as {long[0][:60]!r}. If each "
-            "ends in its result, pass --reward final_number. Otherwise name a key with short answers in --columns "
-            "answer=KEY, write a --reward FILE.py:FUNCTION, or train on these rows with `mindling sft`."
+            f"ends in its result, pass --reward final_number. Otherwise {naming}write a --reward FILE.py:FUNCTION, "
+            "or train on these rows with `mindling sft`."
         )
     say("Reward     exact_answer, since the answers are short texts. --reward chooses another.")
     return "exact_answer"

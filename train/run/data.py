@@ -79,10 +79,10 @@ class RunData:
     """That run's batch size and context, which decide what its pools held."""
 
     @classmethod
-    def open(cls, options: TrainOptions, row_format: RowFormat[Any]) -> Self:
-        """For checking the data before there is a recipe."""
+    def open(cls, options: TrainOptions, row_format: RowFormat[Any], has_begun: bool = False) -> Self:
+        """For checking the data before there is a recipe. A run that `has_begun` is not refused for it again."""
         share = STANDARD_HELD_OUT if options.val_fraction is None else options.val_fraction
-        return cls.read(options, row_format).prepared(share)
+        return cls.read(options, row_format, has_begun=has_begun).prepared(share)
 
     @classmethod
     def read(
@@ -91,6 +91,7 @@ class RunData:
         row_format: RowFormat[Any],
         built_in_rows: Callable[[], list[dict[str, Any]]] | None = None,
         identity: dict[str, Any] | None = None,
+        has_begun: bool = False,
     ) -> Self:
         """`built_in_rows` are trained on when there is no --data_path. By default they are the stage's sample.
 
@@ -99,7 +100,8 @@ class RunData:
         options.check_weights()
         if identity and identity.get(WAS_MIGRATED, True):
             options = with_what_was_allowed(options)
-        paths, read = list(options.data_path), partial(open_inputs, options=options, is_resumed=identity is not None)
+        paths = list(options.data_path)
+        read = partial(open_inputs, options=options, is_resumed=has_begun or identity is not None)
         if not paths:
             paths = [str(rows_as_file(options.stage, built_in_rows() if built_in_rows else sample_rows(options.stage)))]
         val_inputs = read([options.val_path], splits=False) if options.val_path else None

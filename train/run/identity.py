@@ -15,6 +15,7 @@ from mindling.manifest import file_digest
 from mindling.model.config import EXPERT_FLAGS
 from mindling.text import counted
 from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.data.convert.cache import THIS_READER
 from mindling.train.data.files.paths import list_files
 from mindling.train.data.rows.checking import first_rows
 from mindling.train.data.rows.reader import Reader
@@ -24,7 +25,7 @@ from mindling.train.options.settings import KEPT_ON_RESUME, effective_values
 from mindling.train.recipe import Recipe
 from mindling.train.run.data import HEAD_START, JOINED_PIECES, ORDER, PIECE_BYTES, WAS_MIGRATED, RunData
 from mindling.train.run.initial_model import InitialModel
-from mindling.train.run.migration import READER_VERSION, THIS_READER
+from mindling.train.run.migration import READER_VERSION
 from mindling.train.run.teacher import public_name
 
 # For each flag that names files, where the identity has the digest of what they hold.

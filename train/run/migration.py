@@ -16,24 +16,39 @@ from typing import Any, Literal
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_folders
-from mindling.train.data.convert.kinds import DOCUMENT_SUFFIXES, ROW_SUFFIXES, SUBTITLE_SUFFIXES, suffix_of
+from mindling.train.data.convert.cache import THIS_READER
+from mindling.train.data.convert.documents.main import KINDS
+from mindling.train.data.convert.kinds import (
+    DOCUMENT_SUFFIXES,
+    ROW_SUFFIXES,
+    SUBTITLE_SUFFIXES,
+    UNREAD_DOCUMENTS,
+    suffix_of,
+)
 from mindling.train.data.convert.main import Converter
 from mindling.train.data.convert.output import MANY_SMALL_FILES
 from mindling.train.data.convert.prose import text_rows
 from mindling.train.data.convert.text import TextFile
 from mindling.train.data.files.inputs import some
+from mindling.train.data.files.paths import OTHER_STAGES_SPLIT
 from mindling.train.data.files.sources import Source, fingerprint_of
 from mindling.train.data.rows.checking import first_rows
+from mindling.train.data.rows.exams import numbered_answer
+from mindling.train.data.rows.fields import Fields
 from mindling.train.data.rows.reader import Reader
 from mindling.train.options import TrainOptions
+from mindling.train.options.columns import Columns
 
-# Raise the number whenever the same files come to give other rows. It selects no rules: there is only one reader.
-READER_VERSION, THIS_READER = "version of the reader", 3
+READER_VERSION = "version of the reader"
+# Readers before this one left documents and subtitles out of a folder, and had other rules for most keys and formats.
+FIRST_WITH_DOCUMENTS = 3
 # Rows with no other keys, and none of these marks in their texts, have been read alike by every version.
 PLAIN_KEYS = {"text", "system", "instruction", "prompt", "input", "output", "completion", "chosen", "rejected", "id"}
 PLAIN_KEYS |= {"conversations", "messages", "role", "content", "from", "value"}
 MARKS = re.compile(r"</?think>|<tool_|<details|^\[\{")
 ROWS_CHECKED = 1000
+# Copying a project gives its files new times, which differ by no more than this.
+COPYING_SECONDS = 60
 
 
 def with_what_was_allowed(options: TrainOptions) -> TrainOptions:
@@ -59,13 +74,16 @@ def migrate(
             return None
         say(f"This version reads the run's data differently: {changes}. {kept}, and takes a new order of data. {leak}")
         return "new order"
+    if identity["stage"] == "pretrain":
+        return None
+    is_alike = _is_plain if version < FIRST_WITH_DOCUMENTS else _has_no_new_rule
     names = [
-        each.name for index, each in enumerate(reader.files) if not _is_plain(first_rows(reader, index, ROWS_CHECKED))
+        each.name for index, each in enumerate(reader.files) if not is_alike(first_rows(reader, index, ROWS_CHECKED))
     ]
-    if not names or identity["stage"] == "pretrain":
+    if not names:
         return None
     # The same lines lie in the same places, so the position holds, and rows that read as before give the same run.
-    say(f"This version may make more of the keys, thoughts and tool calls in {some(names)}. {kept}. {leak}")
+    say(f"This version may make more of the keys, thoughts, options and tool calls in {some(names)}. {kept}. {leak}")
     return "same order"
 
 
@@ -86,19 +104,24 @@ def changes_in_files(identity: Mapping[str, Any], reader: Reader, run: Path) -> 
             missing -= matched
 
     # 2. Other conversions cannot be made again as they were. Those files must be older than the checkpoint.
-    others = [source for source in new if source.name not in found and not _is_a_new_kind(source)]
-    rewritten = [source for source in others if _converter_has_changed(source)] if missing else []
-    if len(missing) > len(rewritten):
+    had_documents = identity.get(READER_VERSION, 1) >= FIRST_WITH_DOCUMENTS
+    others = [each for each in new if each.name not in found and (had_documents or not _is_a_new_kind(each))]
+    rewritten = [source for source in others if _converter_has_changed(source, had_documents)] if missing else []
+    refused = [
+        name for name, why in reader.inputs.skipped.items() if name not in found and _may_have_been_read(name, why)
+    ]
+    refused = refused if had_documents and len(missing) > len(rewritten) else []
+    if len(missing) > len(rewritten) + len(refused):
         return None
-    saved_at = checkpoint_folders(run)[-1].stat().st_mtime
     for source in others:
-        may_have_been_passed = not source.was_named and not source.format.startswith("jsonl")
+        rows = first_rows(reader, reader.sources.index(source), ROWS_CHECKED)
+        may_have_been_passed = not source.was_named and not (source.format.startswith("jsonl") and _is_plain(rows))
         if not (source in rewritten or may_have_been_passed):
             return None
-        if any(Path(name).stat().st_mtime > saved_at for name in source.files):
+        if not are_older(map(Path, source.files), checkpoint_folders(run)[-1]):
             return None
 
-    changed = {*found, *(source.name for source in rewritten)}
+    changed = {*found, *refused, *(source.name for source in rewritten)}
     changes = {
         "no longer trains on": [name for name in unread if name in changed],
         "makes other rows of": [source.name for source in new if source.name in changed],
@@ -107,12 +130,26 @@ def changes_in_files(identity: Mapping[str, Any], reader: Reader, run: Path) -> 
     return "; ".join(f"it {change} {some(names)}" for change, names in changes.items() if names)
 
 
+def are_older(files: Iterable[Path], result: Path) -> bool:
+    """Whether they have not been written since `result` was, as far as the times of files can tell."""
+    return all(file.stat().st_mtime <= result.stat().st_mtime + COPYING_SECONDS for file in files)
+
+
+def _may_have_been_read(name: str, why_not: str) -> bool:
+    """A document that is now refused, as a scan with a stamp is, or a split that is now left to another stage."""
+    is_document = suffix_of(name) in DOCUMENT_SUFFIXES | UNREAD_DOCUMENTS.keys() or name.endswith(".excalidraw.md")
+    return is_document or why_not.startswith(OTHER_STAGES_SPLIT)
+
+
 def _is_a_new_kind(source: Source) -> bool:
     """One that was left out of a folder."""
     return not source.was_named and suffix_of(source.name) in DOCUMENT_SUFFIXES | SUBTITLE_SUFFIXES
 
 
-def _converter_has_changed(source: Source) -> bool:
+def _converter_has_changed(source: Source, had_documents: bool) -> bool:
+    if had_documents:
+        is_table_in_text = source.format.startswith("a table") and suffix_of(source.name) not in ROW_SUFFIXES
+        return is_table_in_text or source.format.startswith((*KINDS.values(), MANY_SMALL_FILES))
     has_new_rule = any(remark.endswith(("left out", "as empty")) for remark in source.notes.remarks)
     return has_new_rule or source.format.startswith(("JSON", "xlsx", "Parquet", MANY_SMALL_FILES))
 
@@ -145,6 +182,14 @@ def _fingerprint_of_rows(rows: Iterable[bytes]) -> str:
         with (path := Path(folder, "rows")).open("wb") as file:
             file.writelines(row + b"\n" for row in rows)
         return fingerprint_of(path)
+
+
+def _has_no_new_rule(rows: list[Any]) -> bool:
+    """Since the first reader with documents, the rules have changed for passages, exams and lists of wordings."""
+    for fields in (Fields(row, Columns()) for row in rows if isinstance(row, dict)):
+        if fields.keys_of("passage") or numbered_answer(fields) or isinstance(fields.peek("prompt"), list):
+            return False
+    return True
 
 
 def _is_plain(value: Any) -> bool:

@@ -15,10 +15,12 @@ from weakref import WeakKeyDictionary
 import xxhash
 from filelock import FileLock, Timeout
 
-from mindling import __version__
 from mindling.errors import MindlingError
 from mindling.files import atomic_write, read_json, remove, write_error, write_json
 
+# Raise this whenever the same files come to give other rows. The copies of an earlier reader are then made again, and
+# `train/run/migration.py` lets its runs go on. It selects no rules: there is only one reader.
+THIS_READER = 4
 ORIGIN, LONGEST_UNUSED_SECONDS = "origin.json", 30 * 24 * 3600
 
 READERS: WeakKeyDictionary[object, Path] = WeakKeyDictionary()
@@ -87,7 +89,7 @@ def _own_mark(folder: Path, pid: int) -> tuple[str, FileLock]:
 
 def _stamp(files: list[str]) -> str:
     found = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, files)]
-    return xxhash.xxh3_128_hexdigest(ascii((__version__, found)).encode())
+    return xxhash.xxh3_128_hexdigest(ascii((THIS_READER, found)).encode())
 
 
 def _evict(lock: Path, is_unneeded: Callable[[Path], bool]) -> bool:

@@ -14,9 +14,12 @@ MARKDOWN_SUFFIXES = {".md", ".markdown", ".mdx"}
 MARKUP_SUFFIXES = MARKDOWN_SUFFIXES | {".rst", ".adoc", ".org", ".tex"}
 SUBTITLE_SUFFIXES = {".srt", ".vtt", ".ass", ".ssa"}
 TEXT_SUFFIXES = {".txt", ".text", ""}
-DOCUMENT_SUFFIXES = {".pdf", ".docx", ".doc", ".odt", ".pptx", ".epub", ".rtf", ".eml", ".msg", ".mbox"}
+DOCUMENT_SUFFIXES = {".pdf", ".docx", ".pptx", ".epub", ".rtf", ".eml", ".msg", ".mbox"}
 DOCUMENT_SUFFIXES |= {".html", ".htm", ".xhtml"}
+# Documents that are refused, since the libraries for them lose facts without a word.
+UNREAD_DOCUMENTS = {".doc": "a Word file of the old kind", ".odt": "an OpenDocument text"}
 DATA_SUFFIXES = ROW_SUFFIXES | MARKUP_SUFFIXES | SUBTITLE_SUFFIXES | TEXT_SUFFIXES | DOCUMENT_SUFFIXES
+DATA_SUFFIXES |= UNREAD_DOCUMENTS.keys()
 
 COMPRESSIONS = {
     rb"\x1f\x8b": "gzip",
@@ -35,6 +38,7 @@ SIGNATURES = {
 MEMBERS = {
     "xl/workbook.xml": ".xlsx",
     "word/document.xml": ".docx",
+    "word/document2.xml": ".docx",  # As Word on the web calls it.
     "ppt/presentation.xml": ".pptx",
     "META-INF/container.xml": ".epub",
 }
@@ -70,13 +74,16 @@ def kind_of(path: Path, name: str) -> str | None:
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             if members := MEMBERS.keys() & archive.namelist():
                 return MEMBERS[min(members)]
-            if suffix == ".odt":
-                return suffix
-    if suffix in (".doc", ".msg") and re.match(OLD_OFFICE, head):
+    if suffix == ".msg" and re.match(OLD_OFFICE, head):
         return suffix
+    if suffix in UNREAD_DOCUMENTS and re.match(rb"PK\x03\x04|" + OLD_OFFICE, head):
+        raise MindlingError(
+            f"{name} is {UNREAD_DOCUMENTS[suffix]}, whose tables and numbers would come out wrong. Save it as .docx, "
+            f"as `soffice --convert-to docx *{suffix}` does with a whole folder."
+        )
     if what := _first_match(NOT_DATA, head):
         raise MindlingError(f"{name} is {what}.")
-    return suffix if suffix in DOCUMENT_SUFFIXES - {".doc", ".msg"} else None  # Those two may be plain text.
+    return suffix if suffix in DOCUMENT_SUFFIXES - {".msg"} else None  # That one may be plain text.
 
 
 def _first_match(patterns: dict[bytes, str], head: bytes) -> str | None:

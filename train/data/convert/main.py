@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from mindling.console import Progress
 from mindling.errors import MindlingError
-from mindling.train.data.convert import cache, columnar, documents, json_files, kinds, prose, tables, workbooks
+from mindling.train.data.convert import cache, columnar, json_files, kinds, prose, tables, workbooks
+from mindling.train.data.convert.documents import main as documents
 from mindling.train.data.convert.output import MANY_SMALL_FILES, Notes, Rows, write_rows
 from mindling.train.data.convert.text import TextFile, unpack
 from mindling.train.options.columns import Columns
@@ -57,7 +58,7 @@ class Converter:
     def join(self, paths: Sequence[Path], name: str) -> Converted:
         """Many small files as one, so that from then on they cost no more than one large file."""
         notes, options = Notes(), self.options
-        depends_on = options.columns, options.text_unit, bool(self._wants_chats), documents.has_library()
+        depends_on = options.columns, options.text_unit, bool(self._wants_chats), documents.has_libraries()
         joined = self._write(paths, MANY_SMALL_FILES, self._rows_of_all(paths, name, notes), depends_on, notes)
         cache.evict()  # This may take the place of an earlier copy, with fewer files.
         return joined
@@ -102,8 +103,11 @@ class Converter:
                 around += [file.encoding] if file.encoding != "utf-8" else []
                 found = self._json_or_table(file, notes) or self._prose(file, notes, in_folder, among_many)
             case _:
-                rows = documents.document_rows(path, name, kind, self.options, notes)
-                found = Conversion(documents.KINDS[kind][0], rows, self.options.text_unit)
+                # The files of a folder should give rows of one kind, unless chats are asked for.
+                wants_chats = bool(self._wants_chats) if in_folder else self._wants_chats
+                rows = documents.document_rows(path, name, kind, self.options, notes, wants_chats)
+                depends_on = self.options.text_unit, wants_chats, self.options.columns
+                found = Conversion(documents.KINDS[kind], rows, depends_on)
         return found._replace(format=f"{found.format} ({', '.join(around)})") if around else found
 
     def _json_or_table(self, file: TextFile, notes: Notes) -> Conversion | None:
@@ -115,18 +119,29 @@ class Converter:
             return Conversion(
                 "JSON", json_files.json_rows(file, self._columns.known, notes), head[0] == "{" and columns
             )
-        headers = self._columns.headers
         may_be_table = self.options.text_unit == "auto" or suffix in (".csv", ".tsv")
-        if may_be_table and not head.startswith(("{", "[{")) and (delimiter := tables.delimiter_of(file, headers)):
-            rows = tables.csv_rows(file, delimiter, headers, notes)
+        if may_be_table and not head.startswith(("{", "[{")) and (delimiter := self._delimiter_of(file)):
+            rows = tables.csv_rows(file, delimiter, self._columns.headers, notes)
             return Conversion(f"a table with {tables.DELIMITERS[delimiter]}", rows, columns)
         return Conversion(layout, file.as_utf8(2 * self.most_bytes)) if layout else None
+
+    def _delimiter_of(self, file: TextFile) -> str | None:
+        if delimiter := tables.delimiter_of(file, self._columns.headers):
+            return delimiter
+        # With no header and no table's name, even rows are a table only to someone who is looking for one.
+        if self._columns.counts_columns:
+            return tables.even_delimiter(file, "\t|;,")
+        if self._wants_chats and not prose.holds_exchanges(file.head):
+            return tables.even_delimiter(file, "\t")
+        return None
 
     def _prose(self, file: TextFile, notes: Notes, in_folder: bool, among_many: bool) -> Conversion:
         unit, kind, lines = str(self.options.text_unit), "plain text", prose.prose_lines(file, notes)
         if unit == "auto":
             # To pretraining, questions and answers are text like any other.
-            is_plain = kinds.suffix_of(file.name) in kinds.TEXT_SUFFIXES and not in_folder
+            # `synthesize` reads each file of a folder as what it is, unless they are so many that they are joined.
+            is_apart = not in_folder or (getattr(self.options, "stage", "") == "synthesize" and not among_many)
+            is_plain = kinds.suffix_of(file.name) in kinds.TEXT_SUFFIXES and is_apart
             may_be_chats = is_plain if self._wants_chats is None else self._wants_chats
             if may_be_chats and prose.holds_exchanges(file.head):
                 return Conversion("questions and answers", prose.exchange_rows(lines, notes))

@@ -34,16 +34,21 @@ def find_header(rows: list[list[str]], known: Collection[str]) -> Header:
     """The first row with usual names, or else the first that is as wide as the rest. A title is narrower."""
     filled = [[cell for cell in row if cell] for row in rows]
     width = max(Counter(map(len, filled)).items(), key=lambda pair: (pair[1], pair[0]), default=(1, 0))[0]
-    hits = [sum(plain_name(cell) in known for cell in cells if len(cell) < 100) for cells in filled]
+    hits = [sum(plain_name(cell) in known for cell in cells if _may_be_a_name(cell)) for cells in filled]
     if (index := next((i for i, count in enumerate(hits[:20]) if count >= min(2, width)), None)) is not None:
         return Header(index, rows[index], hits[index])
     for index, cells in enumerate(filled):
         is_caption = any(re.match(r"\d{4}[-/年.]\d|.*[:：]$", cell) for cell in cells) and any(hits[index + 1 : 20])
         if len(cells) >= max(width - 1, min(2, width)) and not is_caption:
             is_data = any(len(cell) > 64 or cell.endswith(tuple(".?!。？！")) for cell in cells)
-            is_data |= "1" in known  # --columns names the columns by number.
+            is_data |= any(map(str.isdigit, known))  # --columns names the columns by number.
             return Header(index, None if is_data and not hits[index] else rows[index], hits[index])
     return Header(0, None, 0)
+
+
+def _may_be_a_name(cell: str) -> bool:
+    """A number is data, even where `--columns` names a column by the same one."""
+    return len(cell) < 100 and not cell.isdigit()
 
 
 def under_header(table: Iterable[Cells], known: Collection[str], notes: Notes) -> Rows:
@@ -97,6 +102,17 @@ def delimiter_of(file: TextFile, known: Collection[str]) -> str | None:
         if is_named or (has_header and len(widths) > 1 and widths[0] > 1 and even >= 0.8):
             fits[delimiter] = header.known, bool(widths) and widths[0] > 1 and even > 0.5, even
     return max(fits, key=fits.__getitem__, default=None)
+
+
+def even_delimiter(file: TextFile, delimiters: str) -> str | None:
+    """The first of these that parts nearly every line into the same number of cells."""
+    lines = [line.strip(" \t") for line in file.head.split("\n") if line.strip()][:SAMPLE_ROWS]
+    for delimiter in delimiters if lines else "":
+        widths = Counter(len(cells or []) for cells, _ in _split(iter(lines), delimiter))
+        width, count = widths.most_common(1)[0]
+        if width > 1 and count >= 0.8 * widths.total():
+            return delimiter
+    return None
 
 
 def csv_rows(file: TextFile, delimiter: str, known: Collection[str], notes: Notes) -> Rows:

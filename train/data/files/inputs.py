@@ -14,7 +14,7 @@ from mindling.train.data.convert import cache
 from mindling.train.data.convert.kinds import ROW_SUFFIXES, TEXT_SUFFIXES, suffix_of
 from mindling.train.data.convert.main import Converted, Converter, reason_in
 from mindling.train.data.convert.text import read_head
-from mindling.train.data.files.paths import TEST_SPLIT, UNUSUAL, Listing, list_files, splits_of
+from mindling.train.data.files.paths import TEST_SPLIT, UNUSUAL, Listing, list_files, splits_for_other_stages, splits_of
 from mindling.train.data.files.sources import Source
 from mindling.train.options.data import DataOptions
 
@@ -33,6 +33,8 @@ UNREAD_SUFFIXES = {
     ".caj",
     ".djvu",
 }
+# Text that is no prose: what Obsidian, a browser or the system keeps beside the user's notes and saved pages.
+APPS_SUFFIXES = {".base", ".canvas", ".excalidraw", ".drawio", ".css", ".ini", ".url", ".webloc"}
 GROUPS_SHOWN, NAMES_SHOWN = 8, 3
 
 
@@ -49,6 +51,8 @@ class Inputs:
     """The real path of every file that was taken."""
     is_val_path: bool = False
     """Whether one and the same data was given to both flags, to see how well it is learned by heart."""
+    was_accepted: bool = False
+    """Whether a run has begun on this data, perhaps under an earlier version."""
 
     def leave_out_validation(self, why: str) -> None:
         self.skipped |= {source.name: f"a validation split, but {why}" for source in self.validation}
@@ -94,6 +98,9 @@ def open_inputs(
         raise MindlingError("No data was given. Pass a file, a folder or a glob to --data_path.")
     cache.evict()
     inputs, converter = Inputs(), Converter(options, most_bytes)
+    inputs.was_accepted = is_resumed and not getattr(options, "data_was_mended", False)
+    # The tokenizer has no stage, and learns from the splits of all. `inspect` has one, which may be left open.
+    stage = (options.stage or "any") if hasattr(options, "stage") and splits else None
     has_weights = bool(getattr(options, "data_weights", ()))
     # The shell spells out a glob that is not in quotes. Weights show that each entry is meant.
     if has_weights:
@@ -103,7 +110,9 @@ def open_inputs(
     else:
         groups = _joined_by_splits(patterns) if splits else [[pattern] for pattern in patterns]
     inputs.entries = [f"{each[0]} and {len(each) - 1:,} more" if each[1:] else each[0] for each in groups]
-    listings = [_as_one(each, splits) if each[1:] else list_files(each[0], splits, is_resumed) for each in groups]
+    listings = [
+        _as_one(each, splits, stage) if each[1:] else list_files(each[0], splits, is_resumed, stage) for each in groups
+    ]
     for entry, listing in zip(inputs.entries, listings, strict=True):
         _refuse_empty(entry, listing.files, listing)
     inputs.is_val_path = _leave_out(listings, held_out)
@@ -125,7 +134,7 @@ def open_inputs(
     return inputs
 
 
-def _as_one(patterns: Sequence[str], splits: bool) -> Listing:
+def _as_one(patterns: Sequence[str], splits: bool, stage: str | None) -> Listing:
     whole = Listing()
     for pattern in patterns:
         is_empty = Path(pattern).is_file() and not Path(pattern).stat().st_size
@@ -136,10 +145,13 @@ def _as_one(patterns: Sequence[str], splits: bool) -> Listing:
     if splits and whole.files:
         top = Path(os.path.commonpath([file.absolute().parent for file in whole.files]))
         names = {file: file.absolute().relative_to(top) for file in whole.files}
+        others = splits_for_other_stages(list(names.values()), stage)
+        whole.skipped |= {str(file): others[name] for file, name in names.items() if name in others}
+        names = {file: name for file, name in names.items() if name not in others}
         apart = splits_of(list(names.values()))
         whole.validation += [file for file, name in names.items() if apart.get(name) == "validation"]
         whole.skipped |= {str(file): TEST_SPLIT for file, name in names.items() if apart.get(name) == "test"}
-        whole.files = [file for file in whole.files if names[file] not in apart]
+        whole.files = [file for file, name in names.items() if name not in apart]
     return whole
 
 
@@ -216,6 +228,8 @@ def _open_all(files: list[Path], entry: int, listing: Listing, converter: Conver
 def _may_hold_text(file: Path) -> bool:
     """For a file of a kind that is not read. One on a hub has not been fetched."""
     if not os.access(file, os.R_OK) or (mimetypes.guess_type(file)[0] or "").startswith("image/"):
+        return False
+    if suffix_of(file) in APPS_SUFFIXES:
         return False
     return suffix_of(file) in UNREAD_SUFFIXES or b"\0" not in read_head(file)
 

@@ -31,6 +31,9 @@ SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev", "eval", "验证集"},
     "test": {"test", "测试集"},
 }
+# Some data sets hold the same prompts once for each stage, as `train_sft`, `train_prefs` and `train_gen`.
+STAGE_WORDS = {"sft": {"sft"}, "dpo": {"prefs", "pref", "dpo", "rm"}, "grpo": {"gen", "rl", "grpo", "ppo"}}
+OTHER_STAGES_SPLIT = "a split for another stage"
 
 
 @dataclass
@@ -42,8 +45,8 @@ class Listing:
     """Whether the user named the file itself. Such a file is read or refused, and never passed over."""
 
 
-def list_files(pattern: str, splits: bool = True, is_resumed: bool = False) -> Listing:
-    """With `splits`, validation and test files are kept apart from the rest."""
+def list_files(pattern: str, splits: bool = True, is_resumed: bool = False, stage: str | None = None) -> Listing:
+    """With `splits`, validation and test files are kept apart. With `stage`, so are the splits for other stages."""
     path, listing = Path(pattern).expanduser(), Listing()
     # The literal name comes first: `y[1].jsonl` is a file before it is a pattern.
     if path.is_file():
@@ -55,7 +58,7 @@ def list_files(pattern: str, splits: bool = True, is_resumed: bool = False) -> L
     if not path.exists() and (hub_path := as_hub_path(pattern)):
         hub = HubFiles(hub_path, is_resumed)
         listing.is_one_file = hub.is_one_file
-        chosen, skipped = _choose(list(hub.files), hub.is_glob, splits) if not hub.is_one_file else ({}, {})
+        chosen, skipped = _choose(list(hub.files), hub.is_glob, splits, stage) if not hub.is_one_file else ({}, {})
         listing.files = hub.fetch(chosen.get("train", list(hub.files)))
         listing.validation = hub.fetch(chosen.get("validation", []))
         listing.skipped = {f"{pattern.rstrip('/')}/{name}": reason for name, reason in skipped.items()}
@@ -63,17 +66,18 @@ def list_files(pattern: str, splits: bool = True, is_resumed: bool = False) -> L
     top = path if path.is_dir() else next(folder for folder in path.parents if folder.is_dir())
     names = _walk(top, listing.skipped) if path.is_dir() else _match(pattern, top, listing.skipped)
     empty = {name for name in names if not (top / name).stat().st_size}
-    chosen, skipped = _choose(sorted(set(names) - empty), not path.is_dir(), splits)
+    chosen, skipped = _choose(sorted(set(names) - empty), not path.is_dir(), splits, stage)
     listing.files, listing.validation = ([top / name for name in chosen[split]] for split in ("train", "validation"))
     listing.skipped |= {str(top / name): why for name, why in sorted((skipped | dict.fromkeys(empty, "empty")).items())}
     return listing
 
 
 def _choose(
-    names: list[PurePath], is_glob: bool, splits: bool
+    names: list[PurePath], is_glob: bool, splits: bool, stage: str | None
 ) -> tuple[dict[str, list[PurePath]], dict[PurePath, str]]:
     """The files of each split, and why the others are left out."""
     skipped = _reasons_to_skip(names, any_suffix=is_glob)
+    skipped |= splits_for_other_stages([name for name in names if name not in skipped], stage)
     data = [name for name in names if name not in skipped]
     apart = splits_of(data) if splits else {}
     chosen = {split: [name for name in data if apart.get(name, "train") == split] for split in ("train", "validation")}
@@ -132,6 +136,8 @@ def _reasons_to_skip(names: Sequence[PurePath], any_suffix: bool = False) -> dic
             return "Office's note that a file is open"
         if suffix not in ROW_SUFFIXES and BOILERPLATE.fullmatch(name.name.partition(".")[0]):
             return "a licence, or the like"
+        if name.name.endswith(".excalidraw.md"):
+            return "a drawing, which Obsidian keeps as Markdown"
         if holds_rows and suffix not in ROW_SUFFIXES and _is_readme(name):
             return "a description of the data"
         if not any_suffix and suffix not in DATA_SUFFIXES:
@@ -156,6 +162,31 @@ def splits_of(names: Sequence[PurePath]) -> dict[PurePath, str]:
     trained = {_without_split(name) for name, split in texts.items() if split == "train"}
     found |= {name: split for name, split in texts.items() if split and _without_split(name) in trained}
     return {name: split for name, split in found.items() if split and split != "train"}
+
+
+def splits_for_other_stages(names: Sequence[PurePath], stage: str | None) -> dict[PurePath, str]:
+    """Where there are splits for several stages, those that this one does not read, each with the reason."""
+    meant_for = {}
+    for name in names:
+        words = _words_of(name)
+        stages = [each for each, known in STAGE_WORDS.items() if words & known]
+        if (
+            stage
+            and len(stages) == 1
+            and suffix_of(name) in ROW_SUFFIXES
+            and words & set().union(*SPLIT_WORDS.values())
+        ):
+            meant_for[name] = stages[0]
+    trained = {each for name, each in meant_for.items() if not _words_of(name).isdisjoint(SPLIT_WORDS["train"])}
+    if len(trained) < 2:
+        return {}
+    own = next(each for each in (stage, *STAGE_WORDS) if each in trained)
+    reason = f"{OTHER_STAGES_SPLIT} than {own}, which is read only if you name it alone"
+    return {name: reason for name, each in meant_for.items() if each != own}
+
+
+def _words_of(name: PurePath) -> set[str]:
+    return set(WORD.findall(name.as_posix().lower()))
 
 
 def _split(name: PurePath) -> str | None:

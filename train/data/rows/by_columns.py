@@ -4,6 +4,7 @@ import re
 from copy import copy
 from typing import Any, ClassVar, Generic, Self
 
+from mindling.train.data.rows.cures import dismissing, naming
 from mindling.train.data.rows.examples import BadRowError, Record
 from mindling.train.data.rows.fields import Fields, leaves
 from mindling.train.data.rows.markers import names_a_role
@@ -45,7 +46,7 @@ class ByColumns(Generic[Record]):
         used = "\n".join(["", *self.texts(record), ""])
         lost = [key for key, value in left if self.must_use(key, value) and value.strip() not in used]
         if lost:
-            raise self._unused_sentences(list(dict.fromkeys(lost)))
+            raise self._unused_sentences(fields, list(dict.fromkeys(lost)))
         unused.add({key: 1 for key, value in left if not (isinstance(value, str) and f"\n{value.strip()}\n" in used)})
         return record
 
@@ -76,15 +77,23 @@ class ByColumns(Generic[Record]):
             return BadRowError(
                 f"the row is {KINDS[stage]}, not {kind} ({found}){OTHER_STAGE}{stage}.py, or --stage {stage}{cure}"
             )
-        needed, roles = " and ".join(map(repr, self.needs)), " ".join(f"{role}=KEY" for role in self.needs)
-        if self.stage == "pretrain":
-            roles += ", or for chats prompt=KEY response=KEY,"
-        elif fields.options and (labels := fields.keys_of("label")):
+        needed = " and ".join(map(repr, self.needs))
+        if self.stage != "pretrain" and fields.options and (labels := fields.keys_of("label")):
             flag = self.columns.flag(f"answer={labels[0]}")
             return BadRowError(f"the row has an exam's options, but no 'answer'; {flag} takes its label for that")
-        elif asked := fields.keys_of("prompt"):
+        if self.stage == "sft" and (asked := fields.keys_of("prompt")):
             needed = f"an answer to its {asked[0]!r}, and that is missing or empty"
-        return BadRowError(f"the row is not {kind}: it needs {needed} ({found}); --columns {roles} names other keys")
+        whole = Fields(fields.whole, self.columns)
+        cures = []
+        if as_own := naming(whole, list(self.needs)):
+            cures.append(f"{as_own} reads it so")
+        if self.stage == "pretrain" and (as_chat := naming(whole, ["prompt", "response"])):
+            cures.append(f"{as_chat} reads it as a chat")
+        lists = [key for key, value in whole.left.items() if isinstance(value, list) and value[1:]]
+        if self.stage != "dpo" and len(whole.left) == len(lists) == 1 and isinstance(whole.left[lists[0]][0], str):
+            cures.append(f"{self.columns.flag(f'messages={lists[0]}')} reads it as the turns of a chat")
+        cure = f"; if these are the right keys, {', and '.join(cures)}" if cures else ""
+        return BadRowError(f"the row is not {kind}: it needs {needed} ({found}){cure}")
 
     def _unknown_chat(self, fields: Fields) -> str | None:
         others = {key: value for key, value in fields.left.items() if key not in fields.keys_of("prompt")}
@@ -108,13 +117,22 @@ class ByColumns(Generic[Record]):
             return [f"{role}={key}" for role in ("messages", "prompt") for key in fields.keys_of(role)][:1]
         return []
 
-    def _unused_sentences(self, keys: list[str]) -> BadRowError:
-        roles = "passage=KEY (before the question), input=KEY (after it), options=KEY or reasoning=KEY"
-        roles = "text=KEY for each key to train on" if self.stage == "pretrain" else roles
-        flag = self.columns.flag(*(f"ignore={key}" for key in (keys if len(keys) <= 8 else "*")))
+    def _unused_sentences(self, fields: Fields, keys: list[str]) -> BadRowError:
+        def giving(role: str, *own: str) -> str:
+            return self.columns.flag(*(f"{role}={key}" for key in (*own, *keys)))
+
+        whole = Fields(fields.whole, self.columns)
+        if self.stage == "pretrain" and (own := text_keys(whole)):
+            cures = [f"{giving('text', *own)} trains on it too"]
+        elif keys[1:] and all(map(OPTIONS_HINT.search, keys)):
+            cures = [f"{giving('options')} takes it for an exam's options"]
+        else:
+            cures = [f"{giving('input')} puts it after the question"]
+            if not whole.keys_of("passage") and not any("." in key for key in keys):
+                cures.append(f"{giving('passage')} before it")
         return BadRowError(
             f"there is text under {', '.join(map(repr, keys[:8]))} that training would leave out. "
-            f"If it matters, give --columns {roles}. If not, {flag} dismisses it"
+            f"If it matters, {', and '.join(cures)}. If not, {self.columns.flag(*dismissing(keys))} dismisses it"
         )
 
 

@@ -53,7 +53,9 @@ class Chats(ByColumns[Chat]):
             refuse_broken_thought(reply)
         if (label := kto_label(fields)) is not None:
             if not label:
-                raise LeftOutError("labelled false, as bad answers are for KTO (--columns label= trains on them)")
+                raise LeftOutError(
+                    f"labelled false, as bad answers are for KTO ({self.columns.flag('label=')} trains on them)"
+                )
             fields.take("label")
         # Some files also hold the whole exchange as one `text`, in a template of their own.
         text, openings = str(fields.peek("text")), (turn.content.strip().partition("\n")[0] for turn in messages[-2:])

@@ -1,8 +1,10 @@
 """What is refused before training, judging by rows from all across each file. `mindling inspect` asks the same."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 from mindling.console import say
@@ -11,7 +13,8 @@ from mindling.text import counted
 from mindling.train.data.convert.text import encoding_advice
 from mindling.train.data.files.blocks import BlockIds, Blocks, Line
 from mindling.train.data.files.inputs import Inputs, how_to_allow
-from mindling.train.data.rows.by_columns import OTHER_STAGE
+from mindling.train.data.files.sources import Source
+from mindling.train.data.rows.by_columns import OTHER_STAGE, ByColumns
 from mindling.train.data.rows.decoding import BLANK, NOT_UTF8
 from mindling.train.data.rows.examples import BadRowError, RowFormat
 from mindling.train.data.rows.fields import Fields
@@ -26,6 +29,8 @@ FIT_SAMPLE_BYTES, MOST_STRAY_ROWS = 400_000, 20
 def reader_of(inputs: Inputs, row_format: RowFormat[Any], options: DataOptions) -> Reader:
     """A file in a folder that the format has no use for is left out, unless the folder holds nothing better."""
     reader = Reader(Blocks(inputs.sources), row_format, options, inputs)
+    for source in reader.sources:
+        _remark_on_habits(reader, source)
     if options.strict:
         return reader
     verdicts = {source: verdict(reader, i) for i, source in enumerate(reader.sources) if not source.was_named}
@@ -38,9 +43,17 @@ def reader_of(inputs: Inputs, row_format: RowFormat[Any], options: DataOptions) 
     return Reader(Blocks(kept), row_format, options, inputs)
 
 
+def _remark_on_habits(reader: Reader, source: Source) -> None:
+    if isinstance(own := reader.format_of(source), ByColumns):
+        for role, key in own.columns.given[len(reader.columns.given) :]:
+            found = f"its text is what stands under {key!r}" if role == "text" else f"its answers count from {key}"
+            source.notes.remark(found)
+
+
 def check_and_announce(reader: Reader) -> None:
     """Say what is read and what is not, or refuse."""
-    if reader.inputs.skipped or len(reader.sources) > 1 or any(each.format != "jsonl" for each in reader.sources):
+    is_plain = all(each.format == "jsonl" and not each.notes.remarks for each in reader.sources)
+    if reader.inputs.skipped or len(reader.sources) > 1 or not is_plain:
         say("\n".join(reader.inputs.summary()))
     checked = check_sources(reader)
     reader.report_unused(checked.unused, checked.left_out)
@@ -49,10 +62,12 @@ def check_and_announce(reader: Reader) -> None:
 def check_sources(reader: Reader, is_held_out: bool = False) -> Rows:
     """Return what the rows that were checked leave unused. Held-out data need not have every key of `--columns`."""
     found, samples, options = Rows(), list[Rows](), reader.options
-    reader.inputs.refuse_lost_files(0 if options.strict else options.max_skipped)
+    # A run that has begun goes on, even if this version finds more of its data unusable.
+    limit = 1 if reader.inputs.was_accepted else options.max_skipped
+    reader.inputs.refuse_lost_files(0 if options.strict and not reader.inputs.was_accepted else limit)
     for index, source in enumerate(reader.sources):
         rows = reader.read(_checked_blocks(reader, index))
-        if _is_mostly_bad(rows) and (not rows.good or len(rows.problems) > options.max_skipped * rows.count):
+        if _is_mostly_bad(rows) and (not rows.good or len(rows.problems) > limit * rows.count):
             raise MindlingError(f"{source.name} is mostly unusable: {_bad_rows_in(reader, rows)}")
         if options.strict:
             reader.report(rows.problems)
@@ -64,11 +79,11 @@ def check_sources(reader: Reader, is_held_out: bool = False) -> Rows:
         samples.append(replace(rows, records=[]))
     if not is_held_out:
         refuse_absent_keys(reader)
-    _refuse_lost_rows(reader, samples)
+    _refuse_lost_rows(reader, samples, limit)
     return found
 
 
-def _refuse_lost_rows(reader: Reader, samples: list[Rows]) -> None:
+def _refuse_lost_rows(reader: Reader, samples: list[Rows], limit: float) -> None:
     """Each source's sample stands for all of that source."""
     scaled = [(rows, each.size / max(rows.size_bytes, 1)) for rows, each in zip(samples, reader.sources, strict=True)]
     bad_rows = sum(len(rows.problems) * scale for rows, scale in scaled)
@@ -76,7 +91,6 @@ def _refuse_lost_rows(reader: Reader, samples: list[Rows]) -> None:
         "rows": bad_rows / max(1, sum(rows.count * scale for rows, scale in scaled)),
         "bytes": sum(rows.bad_bytes * scale for rows, scale in scaled) / max(1, reader.blocks.total_bytes),
     }
-    limit = reader.options.max_skipped
     for unit, share in shares.items():
         if round(share, 9) > limit:
             worst, _ = max(scaled, key=lambda pair: pair[0].bad_bytes * pair[1])
@@ -145,15 +159,24 @@ def _line_of(reader: Reader, problem: Problem) -> Line:
 
 def refuse_absent_keys(reader: Reader) -> None:
     """A mistyped key of `--columns` would otherwise leave the usual names in force, without a word."""
-    wanted = {plain_name(key.rpartition(".")[2]): key for _, key in reader.columns.given if key not in ("", "*")}
-    absent, example = {name for name in wanted if not name.isdigit()}, ""
+    given = [(role, key) for role, key in reader.columns.keys_given if key not in ("", "*")]
+    # After a dot, a number is a position in a list.
+    absent = {plain_name(key.rpartition(".")[2]): (role, key) for role, key in given if not re.search(r"\.\d+$", key)}
+    example: dict[str, Any] = {}
     for index in range(len(reader.sources)):
         for row in first_rows(reader, index, 10_000) if absent else ():
             # A key may stand at any depth, be empty, or be a speaker's name.
-            absent -= {plain_name(name) for name in _names_in(row)}
-            example = example or (isinstance(row, dict) and f" ({Fields(row, reader.columns).keys_found()})") or ""
+            for name in _names_in(row):
+                absent.pop(plain_name(name), None)
+            example = example or (row if isinstance(row, dict) else {})
     if absent:
-        raise MindlingError(f"--columns names {wanted[min(absent)]!r}, which none of the rows checked has{example}.")
+        role, key = absent[min(absent)]
+        found = f" ({Fields(example, reader.columns).keys_found()})" if example else ""
+        if key.isdigit() and all("text" in source.format for source in reader.sources):
+            found = ". The file is read as text, since its lines are not parted evenly by tabs, commas or the like"
+        elif len(absent) == 1 and (close := get_close_matches(key, list(example), 1)):
+            found += f". If you meant {close[0]!r}, pass {reader.columns.flag(f'{role}={close[0]}')} instead"
+        raise MindlingError(f"--columns names {key!r}, which none of the rows checked has{found}.")
 
 
 def _names_in(value: Any) -> list[str]:
@@ -162,4 +185,4 @@ def _names_in(value: Any) -> list[str]:
         return keys + [name for item in value.values() for name in _names_in(item)]
     if isinstance(value, list):
         return [name for item in value for name in _names_in(item)]
-    return [value] if isinstance(value, str) and len(value) < 40 else []
+    return [str(value)] if isinstance(value, str | int) and len(str(value)) < 40 else []

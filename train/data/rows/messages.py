@@ -7,9 +7,11 @@ from typing import Any
 
 from mindling.tokenizer.turns import Message
 from mindling.train.data.rows.by_columns import EXPORT_CURE, SPEAKER_HINT, is_exchange, reply_role
+from mindling.train.data.rows.cures import dismissing, naming_content
 from mindling.train.data.rows.examples import BadRowError, json_type, require_text
-from mindling.train.data.rows.fields import Fields, Taken, as_text, decoded, json_text
+from mindling.train.data.rows.fields import Fields, Taken, as_text, decoded, json_text, leaves
 from mindling.train.data.rows.markers import CALLERS, SPEAKER_KEYS, SPEAKERS, turns_in, without_end_marker
+from mindling.train.data.rows.numbered_turns import are_numbered_turns, in_order
 from mindling.train.data.rows.thoughts import with_one_thought
 from mindling.train.data.rows.tool_calls import ARGUMENT_KEYS, as_one_reply, read_call, read_calls, with_calls_in_order
 from mindling.train.options.columns import plain_name
@@ -29,6 +31,8 @@ def conversation(fields: Fields, taken: Taken) -> list[Message]:
         return turns
     if not isinstance(value, dict | list):
         raise BadRowError(f"{key!r} is {json_type(value)}, not a list of messages")
+    if isinstance(value, dict) and are_numbered_turns(value):
+        value = in_order(value)
     items, messages = value if isinstance(value, list) else [value], list[Message]()
     # A pair is a question with its answer, unless all are like ["user", "Hello"].
     is_labelled = items[1:] and all(isinstance(item, list) and item and _role_of(item[0], fields) for item in items)
@@ -92,10 +96,13 @@ def _by_turns(fields: Fields, key: str, messages: list[Message]) -> list[Message
     for name, value in fields.left.items():
         if SPEAKER_HINT.search(name) or (isinstance(value, list) and len(value) == len(texts)):
             doubts.append(fields.path + name)
-    if doubts:
+    if doubts := list(dict.fromkeys(doubts)):
+        is_a_log = any(TIME_KEY.search(doubt.rpartition(".")[2]) for doubt in doubts)
+        flag = fields.columns.flag(*dismissing(doubts))
         raise BadRowError(
             f"the messages have no 'role', and {doubts[0]!r} may say who speaks, as in what chat apps export. "
-            f"{EXPORT_CURE}. If the user begins and the two take turns, dismiss that key with the role `ignore`"
+            f"{EXPORT_CURE}"
+            + ("" if is_a_log else f". If the user begins and the two take turns, {flag} dismisses that")
         )
     return [Message(SIDES[i % 2], without_end_marker(text) if i % 2 else text) for i, text in enumerate(texts)]
 
@@ -134,8 +141,8 @@ def _take_speaker(fields: Fields) -> str | None:
         if role := _role_of(taken.value, fields):
             return role
         raise BadRowError(
-            f"a message has the unknown role {str(taken.value)[:40]!r}; use system, user, assistant or tool, "
-            f"or name the speakers with --columns prompt=NAME response=NAME. {EXPORT_CURE}"
+            f"a message has the unknown role {str(taken.value)[:40]!r}; use system, user, assistant or tool"
+            f"{_naming_speakers(fields, taken.key)}. {EXPORT_CURE}"
         )
     # Under any other key, such as `author`, only a known speaker shows that the key names one.
     keys = [key for key, value in fields.left.items() if key.lower() not in CONTENT_KEYS and _role_of(value, fields)]
@@ -145,6 +152,22 @@ def _take_speaker(fields: Fields) -> str | None:
         fields.left["content"] = fields.left.popitem()[1]
         return role
     return None
+
+
+def _naming_speakers(message: Fields, key: str) -> str:
+    """A cure for a chat of two, which takes the one who speaks first for the user."""
+    row = message.opened[0].whole
+    # An app's export, in which the messages have times, is a long log and no chat.
+    if any(map(TIME_KEY.search, message.whole)):
+        return ""
+    names = dict.fromkeys(str(name) for path, name in leaves("", row) if path.rpartition(".")[2] == key)
+    known = {_role_of(name, message) for name in names}
+    open_roles = [role for role, side in (("prompt", "user"), ("response", "assistant")) if side not in known]
+    unknown = [name for name in names if not _role_of(name, message)]
+    if not unknown or len(unknown) != len(open_roles):
+        return ""
+    words = (f"{role}={name}" for role, name in zip(open_roles, unknown, strict=True))
+    return f", or pass {message.columns.flag(*words)} to name the speakers"
 
 
 def _said_by(speaker: str, fields: Fields) -> list[Message]:
@@ -157,7 +180,8 @@ def _said_by(speaker: str, fields: Fields) -> list[Message]:
         is_call = speaker == "caller" and not any(piece.tool_calls for piece in pieces)
         pieces += read_calls(fields, content) if is_call else _parts(fields, content)
     elif not pieces and not fields.keys_of("tools"):
-        raise BadRowError(f"a message has no 'content' ({fields.keys_found()}); --columns text=KEY names its key")
+        cure = f"; {flag} names its key" if (flag := naming_content(fields)) else ""
+        raise BadRowError(f"a message has no 'content' ({fields.keys_found()}){cure}")
     # Anthropic's format has the results of tools among the parts of a user's message.
     results = [piece for piece in pieces if piece.role == "tool"]
     whole = as_one_reply([piece for piece in pieces if piece.role != "tool"], separator="")

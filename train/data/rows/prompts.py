@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from mindling.text import counted
 from mindling.tokenizer.turns import Chat, Message
+from mindling.train.data.rows.cures import reaching_into
 from mindling.train.data.rows.examples import BadRowError, json_type
 from mindling.train.data.rows.exams import with_options
 from mindling.train.data.rows.fields import Fields, Taken, as_text, decoded
 from mindling.train.data.rows.markers import SPEAKER_KEYS, names_a_role, templated_prompt, without_end_marker
 from mindling.train.data.rows.messages import CONTENT_KEYS, TEXT_PARTS, conversation, tidied
+from mindling.train.data.rows.thoughts import TwoThoughtsError
 from mindling.train.data.rows.tool_calls import are_calls, as_one_reply, read_calls
 
 OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["']content["']:.*)?["']role["']:\s*["'](system|user|assistant)""")
@@ -40,24 +43,28 @@ def said_by(role: str, fields: Fields, taken: Taken) -> list[Message]:
     if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in value):
         return conversation(fields, Taken(key, {"role": role, "content": value}))
     if isinstance(value, dict | list) and role != "system" and not fields.columns.names(key):
-        _refuse_several("response" if role == "assistant" else "prompt", key, value)
+        _refuse_several(fields, "response" if role == "assistant" else "prompt", key, value)
     text = as_text(value, repr(key))
     if role == "assistant":
         return [Message(role, without_end_marker(text))]
     return found[0] if role == "user" and (found := templated_prompt(text)) else [Message(role, text)]
 
 
-def _refuse_several(role: str, key: str, value: Any) -> None:
+def _refuse_several(fields: Fields, role: str, key: str, value: Any) -> None:
+    flag = fields.columns.flag
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         if value[1:]:
             raise BadRowError(
                 f"{key!r} is a list of {counted(len(value), 'text')}, where one is needed; "
-                f"--columns {role}={key}.0 takes the first, and --columns {role}={key} joins them"
+                f"{flag(f'{role}={key}.0')} takes the first, and "
+                + (f"{flag(f'prompt={key}')} makes a chat of each, and " if role == "prompt" else "")
+                + f"{flag(f'input={key}' if role == 'prompt' else f'{role}={key}')} joins them"
             )
     elif isinstance(value, dict) and isinstance(value.get("text"), list):  # SQuAD's answers are all right.
-        raise BadRowError(f"{key!r} has a list of texts; --columns {role}={key}.text.0 takes the first")
+        raise BadRowError(f"{key!r} has a list of texts; {flag(f'{role}={key}.text.0')} takes the first")
     else:
-        raise BadRowError(f"{key!r} is {json_type(value)}, not a text; --columns {role}={key}.KEY reaches into it")
+        cure = reaching_into(fields, role, key, value)
+        raise BadRowError(f"{key!r} is {json_type(value)}, not a text" + (f"; {cure} reaches into it" if cure else ""))
 
 
 def take_prompt(fields: Fields) -> list[Message]:
@@ -75,6 +82,7 @@ def with_material(turns: list[Message], fields: Fields, last: bool = False) -> l
     if not (asked := [index for index, turn in enumerate(turns) if turn.role == "user"]):
         return turns
     index = asked[-1 if last else 0]
+    _refuse_lost_passage(fields)
     question, passage, added = turns[index].content, fields.take_text("passage"), fields.take_text("input")
     if any(passage.strip() in turn.content for turn in turns if turn.role != "assistant"):
         passage = ""
@@ -82,6 +90,19 @@ def with_material(turns: list[Message], fields: Fields, last: bool = False) -> l
         added = ""
     question = with_options("\n".join(filter(None, [passage, question, added])), fields.options)
     return [*turns[:index], replace(turns[index], content=question), *turns[index + 1 :]]
+
+
+def _refuse_lost_passage(fields: Fields) -> None:
+    """Without it, the reply would teach the model to make things up. A table leaves an empty cell out of its row."""
+    usual = fields.columns.keys_beside_passage
+    if usual and usual >= fields.whole.keys() and not fields.peek("passage"):
+        keys = Fields(dict.fromkeys(sorted(usual), "a text"), fields.columns).keys_of("passage")
+        if keys and not str(fields.whole.get(keys[0]) or "").strip():
+            flag = fields.columns.flag("passage=", f"input={keys[0]}")
+            raise BadRowError(
+                f"{keys[0]!r} is empty, though most rows of the file have one; if such questions need none, {flag} "
+                "takes it where there is one"
+            )
 
 
 def reply_beginning(fields: Fields) -> str | None:
@@ -127,15 +148,20 @@ def with_opening(fields: Fields, *sides: list[Message]) -> list[list[Message]]:
         own = [turn for turn in side[:1] if turn.role == "system"]
         rest = side[len(own) :]
         earlier = [] if len(rest) > len(history) + 1 and rest[: len(history)] == history else history
-        opened.append(tidied([*(own or system), *earlier, *rest]))
+        try:
+            opened.append(tidied([*(own or system), *earlier, *rest]))
+        except TwoThoughtsError as error:
+            raise BadRowError(f"{error}; {fields.columns.flag('reasoning=')} drops that") from None
         _refuse_empty_prompt(opened[-1])
     return opened
 
 
 def _refuse_empty_prompt(messages: list[Message]) -> None:
-    """One empty turn may be meant: the system turn can hold the task, and the assistant can speak first."""
-    asked = [message.content for message in messages if message.role != "assistant"]
-    if asked and not any(map(str.strip, asked)):
+    """The user's first turn may be empty if a later one is not. So some files let the assistant speak first."""
+    answered = [first for first, second in pairwise(messages) if second.role == "assistant"]
+    questions = [message.content.strip() for message in answered if message.role == "user"]
+    asked = [message.content.strip() for message in messages if message.role != "assistant"]
+    if not all(questions[1:] or questions) or (asked and not any(asked)):
         raise BadRowError("the prompt is empty")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import datasets
@@ -18,10 +19,12 @@ from mindling.train.data.files.inputs import Inputs, open_inputs
 from mindling.train.data.files.sources import Source
 from mindling.train.data.rows.by_columns import ByColumns
 from mindling.train.data.rows.decoding import BLANK, decode_line
-from mindling.train.data.rows.documents import Piece
+from mindling.train.data.rows.documents import Documents, Piece
 from mindling.train.data.rows.examples import BadRowError, LeftOutError, RowFormat
 from mindling.train.data.rows.fields import spread
+from mindling.train.data.rows.habits import with_habits
 from mindling.train.data.rows.unused import UnusedKeys
+from mindling.train.data.rows.wordings import one_row_for_each_wording
 from mindling.train.options.data import DataOptions
 
 PROBLEMS_SHOWN = 20
@@ -62,12 +65,12 @@ class Reader:
         self.inputs = inputs
         self.columns = options.parsed_columns()
         self.format = row_format
-        self.by_columns: ByColumns[Any] | None = None
+        self.is_by_columns = False
         if isinstance(row_format, ByColumns):
             self.format = row_format.with_columns(self.columns)
             # A subclass with a `parse` of its own is given whole rows, and may use any key.
-            is_mapped = next(kind for kind in type(row_format).__mro__ if "parse" in vars(kind)) is ByColumns
-            self.by_columns = self.format if is_mapped else None
+            self.is_by_columns = next(kind for kind in type(row_format).__mro__ if "parse" in vars(kind)) is ByColumns
+        self._formats: dict[Path, RowFormat[Any]] = {}
         self.reported: set[Problem] = set()
         self.named: set[str] = set()
         """The unused keys, and the reasons for leaving rows out, that the user has been told of."""
@@ -99,8 +102,19 @@ class Reader:
         rows.records = [item["record"] for item in self.stream(ids, rows)]
         return rows
 
+    def format_of(self, source: Source) -> RowFormat[Any]:
+        """With what the rows of that file show together, such as which key holds its text."""
+        if not isinstance(self.format, ByColumns) or source.holds_pieces:
+            return self.format
+        if source.path not in self._formats:
+            columns = with_habits(self.columns, source, isinstance(self.format, Documents), self.inputs.was_accepted)
+            self._formats[source.path] = self.format.with_columns(columns)
+        return self._formats[source.path]
+
     def records_in(self, line: Line, rows: Rows) -> list[Any]:
-        """Mostly one. With a dotted key in `--columns`, a line may hold a list of rows."""
+        """Mostly one. A line may hold a list of wordings, or under a dotted key of `--columns` a list of rows."""
+        row_format = self.format_of(self.sources[line.source])
+        by_columns = row_format if self.is_by_columns and isinstance(row_format, ByColumns) else None
         size, records, problems = len(line.content) if line.content else MAX_ROW_BYTES, [], []
         try:
             value = self.decode(line)
@@ -108,13 +122,17 @@ class Reader:
                 records, found = [Piece.from_row(value)], []
             else:
                 found = [] if value is BLANK else spread(value, self.columns.paths) if self.columns.paths else [value]
+                found = [each for row in found for each in self._wordings_of(row)]
+        except LeftOutError as reason:
+            rows.left_out[str(reason)] += 1
+            found = []
         except BadRowError as error:
             problems, found = [Problem(line.source, line.offset, str(error))], []
         for row in found:
             try:
-                records.append(self.by_columns.read(row, rows.unused) if self.by_columns else self.format.parse(row))
+                records.append(by_columns.read(row, rows.unused) if by_columns else row_format.parse(row))
                 if rows.spellings is not None:
-                    rows.spellings[self.format.describe(row)] += 1
+                    rows.spellings[row_format.describe(row)] += 1
                     rows.hashes.append(self.content_hash(records[-1]))
             except LeftOutError as reason:
                 rows.left_out[str(reason)] += 1
@@ -126,6 +144,11 @@ class Reader:
             rows.problems += problems
             rows.bad_bytes += size * len(problems) // (len(found) or 1)
         return records
+
+    def _wordings_of(self, row: Any) -> list[Any]:
+        # A stage with its own way of reading rows gets them as they are. The tokenizer's kind of row is a document.
+        takes_wordings = self.is_by_columns or isinstance(self.format, Documents)
+        return one_row_for_each_wording(row, self.columns) if takes_wordings else [row]
 
     def decode(self, line: Line) -> Any:
         return decode_line(line, self.sources[line.source])

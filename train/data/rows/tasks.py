@@ -11,6 +11,7 @@ from mindling.tokenizer.chat import ChatFormat
 from mindling.tokenizer.turns import Chat, Message, turns_of
 from mindling.train.data.rows.by_columns import ByColumns, stage_for, text_keys
 from mindling.train.data.rows.chats import Chats
+from mindling.train.data.rows.cures import naming_answer
 from mindling.train.data.rows.examples import BadRowError, Encoded, Tokens
 from mindling.train.data.rows.exams import spell_out_options
 from mindling.train.data.rows.fields import Fields, as_text
@@ -68,8 +69,8 @@ class Tasks(ByColumns[Task]):
         answer = given.value if given and given.value not in ("", []) else reply or None
         if answer is None and self.needs_answer:
             raise BadRowError(
-                f"the row has no answer, which --reward {self.needs_answer} needs; name its key with "
-                f"--columns answer=KEY, or choose another --reward ({fields.keys_found()})"
+                f"the row has no answer, which --reward {self.needs_answer} needs ({fields.keys_found()}); "
+                f"{naming_answer(fields.whole, self.columns)}choose another --reward"
             )
         for each in fields.opened if self.passes_keys_on else ():
             each.left.clear()

@@ -11,6 +11,10 @@ CLOSING = re.compile(r"</think>(?![`'\"”.,。，])")
 TAG = re.compile(r"</?think(ing)?>")
 
 
+class TwoThoughtsError(BadRowError):
+    """In a file, `--columns` can drop the one that stands beside the text."""
+
+
 def with_one_thought(reply: Message) -> Message:
     """A reply that already has one whole block, and no other thought, stays exactly as it is."""
     text = reply.content
@@ -22,7 +26,7 @@ def with_thought_apart(reply: Message) -> Message:
     given = TAG.sub("", reply.reasoning).strip() if TAG.search(reply.reasoning) else reply.reasoning
     written, words = split_thought(reply.content)
     if written and given.strip() not in written and written not in given:
-        raise BadRowError("a reply has one thought in its text and another beside it; --columns reasoning= drops that")
+        raise TwoThoughtsError("a reply has one thought in its text and another beside it")
     return replace(reply, content=words, reasoning=max(given, written, key=len))
 
 
