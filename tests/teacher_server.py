@@ -29,13 +29,17 @@ def by_rule(prompt, times_asked):
 
 
 class TeacherServer(ThreadingHTTPServer):
-    """`write` gives a reply's text, or a dict with any of text, finish_reason, status, headers, body and stall."""
+    """`write` gives a reply's text, or a dict with any of text, finish_reason, status, headers, body and stall.
+
+    `judge` sees each request's body first, and may give such a dict in its place.
+    """
 
     daemon_threads, request_queue_size = True, 64
 
-    def __init__(self, write=by_rule):
+    def __init__(self, write=by_rule, judge=lambda body: None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.write = f"http://127.0.0.1:{self.server_port}/v1", write
+        self.judge = judge
         self.requests, self.times_asked = [], Counter()
         self.lock, self.closing = threading.Lock(), threading.Event()
 
@@ -56,15 +60,16 @@ class TeacherServer(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        verdict = server.judge(body)
         with server.lock:
             server.requests.append((self.headers, body))
             times = server.times_asked[prompt := body["messages"][-1]["content"]]
-            server.times_asked[prompt] += 1
-        reply = server.write(prompt, times)
+            server.times_asked[prompt] += not verdict
+        reply = verdict or server.write(prompt, times)
         reply = reply if isinstance(reply, dict) else {"text": reply}
         if reply.get("stall"):
             server.closing.wait()
-        message = {"role": "assistant", "content": reply.get("text")}
+        message = {"role": "assistant", "content": reply.get("text"), **reply.get("message", {})}
         choice = {"index": 0, "message": message, "finish_reason": reply.get("finish_reason", "stop")}
         content = (reply.get("body") or json.dumps({"object": "chat.completion", "choices": [choice]})).encode()
         headers = {"Content-Type": "application/json", "Content-Length": len(content), "retry-after-ms": 1}

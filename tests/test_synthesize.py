@@ -1,14 +1,17 @@
 """`mindling synthesize`: what is written from an FAQ and from documents, and what is dropped."""
 
 import json
+import re
+import shutil
 from collections import Counter
 
 import pytest
-from support import contents, mindling, write_jsonl
+from support import ROOT, contents, mindling, write_jsonl
 from teacher_server import TeacherServer, by_rule, quoted_in
 
+from mindling.synthesize import endpoint
 from mindling.synthesize.checks import is_supported, language_of
-from mindling.synthesize.sources import PASSAGE_BYTES, passages_of, sentences_of
+from mindling.synthesize.passages import PASSAGE_BYTES, passages_of, sentences_of
 
 FAQ = {
     "When does the ferry leave?": "At 9:15,  from pier 2.\nBe early.",
@@ -18,6 +21,12 @@ FAQ = {
 }
 NOTES = "# Ferry\n\nThe ferry leaves at nine. Dogs travel free.\n\n## Tickets\nA ticket costs 12 euros.\n"
 NO_EXTRAS = ["--greeting", "", "--decline", ""]
+CASES = ROOT / "tests" / "cases"
+
+
+@pytest.fixture(autouse=True)
+def without_pauses(monkeypatch):
+    monkeypatch.setattr(endpoint, "PAUSE_SECONDS", 0)
 
 
 def write_faq(folder, faq=FAQ):
@@ -77,9 +86,64 @@ def test_every_passage_is_asked_about_in_its_own_language(tmp_path):
     assert any(prompt.startswith('Title: "Ferry: Tickets"') for prompt in server.prompts)
 
 
+def test_a_word_file_is_cut_at_its_headings(tmp_path):
+    with TeacherServer() as server:
+        mindling(*words_for(server, CASES / "headings.docx", tmp_path, *NO_EXTRAS))
+    assert {tuple(quoted_in(prompt)) for prompt in server.prompts if prompt.startswith("Title")} == {
+        ("Day ferry", "A ticket costs six coins. Dogs ride free on every trip."),
+        ("Night boat", "A ticket costs nine coins. Dogs are not allowed on board."),
+    }
+
+
+def test_a_table_is_cut_between_rows_and_each_part_has_the_header(tmp_path):
+    def write(prompt, times):
+        rows = re.findall(r"pier (\d+) \| (\d+)", prompt)
+        if not prompt.startswith("Title"):
+            return by_rule(prompt, times)
+        # The first answer has the fare of the row below.
+        rows = [(rows[0][0], rows[1][1]), *rows]
+        return "\n".join(f"Q: Adult fare to pier {n}?\nA: A ticket to pier {n} costs {fare}." for n, fare in rows)
+
+    lines = (CASES / "fares.md").read_text().splitlines()[2:]
+    with TeacherServer(write) as server:
+        mindling(*words_for(server, CASES / "fares.md", tmp_path, *NO_EXTRAS, "--wordings", 1))
+    parts = [quoted_in(prompt)[1].split("\n") for prompt in server.prompts if prompt.startswith("Title")]
+    assert all(part[:2] == lines[:2] for part in parts)
+    assert sorted(row for part in parts for row in part[2:]) == sorted(lines[2:])
+    answers = {answer for _, answer, _ in chats_in(tmp_path / "train.jsonl")}
+    assert answers == {f"A ticket to pier {n} costs {n + 10}." for n in range(1, 31)}
+
+
+@pytest.mark.parametrize("after", ["", "\n\nI hope this helps!", "\n\n---\n\n**Q2:** Why?\n**A2:** Because."])
+def test_an_answer_of_several_lines_stays_whole(tmp_path, after):
+    steps = "To reset the router:\n\n1. Unplug the router.\n2. Hold the reset button for 10 seconds."
+
+    def write(prompt, times):
+        if not prompt.startswith("Title"):
+            return by_rule(prompt, times)
+        return f"Q: How do I reset the router?\nA: {steps}{after}" if "Unplug" in prompt else by_rule(prompt, times)
+
+    with TeacherServer(write) as server:
+        mindling(*words_for(server, CASES / "router.md", tmp_path, *NO_EXTRAS))
+    answers = {answer for _, answer, _ in chats_in(tmp_path / "train.jsonl")}
+    assert answers == {steps, "A reset erases your settings.", "Save them first."}
+
+
+@pytest.mark.parametrize("case", ["faq_q_a.docx", "faq_table.docx", "faq_q_a.txt"])
+@pytest.mark.parametrize("in_a_folder", [False, True])
+def test_an_faq_in_a_document_keeps_its_own_answers(tmp_path, case, in_a_folder):
+    (data := tmp_path / "data").mkdir()
+    file = shutil.copy(CASES / case, data)
+    with TeacherServer() as server:
+        mindling(*words_for(server, data if in_a_folder else file, tmp_path / "out", *NO_EXTRAS))
+    own = {question: answer for question, answer, row in chats_in(tmp_path / "out/train.jsonl") if len(row) == 2}
+    assert len(own) == 3 and own["When does the ferry leave?"] == "At nine."
+    assert not [prompt for prompt in server.prompts if prompt.startswith("Title")]
+
+
 def test_passages_are_short_and_lose_no_word():
     text = " ".join(f"Dr. Sentence number {n} costs 1.50, e.g. today." + "\n\n" * (n % 7 == 0) for n in range(99))
-    passages = [" ".join(sentences) for _, sentences in passages_of(text)]
+    passages = [passage.text for passage in passages_of(text)]
     assert " ".join(passages).split() == text.split() and max(map(len, passages)) < 1.1 * PASSAGE_BYTES
     assert sentences_of("It is 1.5 m, e.g. here. Pay 2%. 1. Go。好！") == [
         "It is 1.5 m, e.g. here.",
@@ -87,7 +151,7 @@ def test_passages_are_short_and_lose_no_word():
         "1. Go。",
         "好！",
     ]
-    assert [title for title, _ in passages_of("# A\n```\n# code\n```\n## B\nx\n# C\ny")] == ["A", "A: B", "C"]
+    assert [each.title for each in passages_of("# A\n```\n# code\n```\n## B\nx\n# C\ny")] == ["A", "A: B", "C"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +189,7 @@ def test_poor_lines_are_dropped_and_counted(tmp_path):
         if times:
             return "1. Bake bread\n2. Fold paper"
         own = f"1. {quoted_in(prompt)[0].upper()}\n2. Any ferry, dogs or ticket news?\n3. 渡轮几点开\n"
-        return {"text": f"<think>\n1. ferry thought</think>\n{own}{by_rule(prompt, 0)}", "finish_reason": "length"}
+        return f"<think>\n1. ferry thought</think>\n{own}{by_rule(prompt, 0)}"
 
     (notes := tmp_path / "notes.md").write_text(NOTES)
     with TeacherServer(write) as server:
@@ -133,7 +197,7 @@ def test_poor_lines_are_dropped_and_counted(tmp_path):
     for count in ("3 duplicates", "3 that fit two answers", "3 broken questions", "3 unsupported", "1 that need the"):
         assert count in said
     written = b"".join(path.read_bytes() for path in (tmp_path / "out").glob("*.jsonl")).decode()
-    assert not [each for each in ("99", "thought", "news", "渡轮", "So, ask", "passage say") if each in written]
+    assert not [each for each in ("99", "thought", "news", "渡轮", "passage say") if each in written]
     assert ("What does a ticket cost?", "A ticket costs 12 euros.") in [
         c[:2] for c in chats_in(tmp_path / "out/train.jsonl")
     ]
@@ -151,7 +215,7 @@ def test_greetings_and_off_topic_questions_get_the_users_replies(tmp_path):
     assert "May dogs park?" not in answers and "hello!" not in answers
 
 
-@pytest.mark.parametrize("reply", ["", "I would rather not.", "1. Bake bread\n2. Fold paper", {"status": 400}])
+@pytest.mark.parametrize("reply", ["I would rather not.", "1. Bake bread\n2. Fold paper"])
 def test_a_teacher_that_mostly_fails_is_refused_early(tmp_path, reply):
     faq = write_faq(tmp_path, {f"When does ferry {n} leave?": f"At {n}." for n in range(100)})
     with TeacherServer(lambda *_: reply) as server:

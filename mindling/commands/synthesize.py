@@ -25,6 +25,8 @@ ROWS_SHOWN = 5
 class Options(RunningOptions, DataOptions):
     """Write chats for SFT: more wordings of your questions, and questions and answers from your documents."""
 
+    stage = "synthesize"
+
     teacher: str
     """A run folder, a model folder or a Hub id. With --teacher_url, the name of a model there."""
     out_dir: Path
@@ -42,9 +44,13 @@ class Options(RunningOptions, DataOptions):
     concurrency: Count = 8
     """Requests that are sent to --teacher_url at once."""
     timeout: Positive = 300.0
-    """Seconds to wait for --teacher_url, before a request is tried again."""
+    """Seconds in which --teacher_url answers no request at all, before one is tried again."""
+    extra_body: str | None = None
+    """More fields for each request to --teacher_url, as JSON: '{"top_k": 20}'. A null leaves a field out."""
+    allow_gaps: bool = False
+    """Write the chats even if some requests keep failing, and name what is missing."""
     max_new_tokens: Count | None = None
-    """The teacher's longest reply. By default 320, or 2048 at --teacher_url."""
+    """The teacher's longest reply. By default 320 at first, or at --teacher_url 2048, and 8192 for one that thinks."""
     seed: CountOrZero = 0
     """With another seed, every request is made anew."""
     replies: Path | None = None
@@ -61,20 +67,27 @@ class Options(RunningOptions, DataOptions):
         if any(reply and reply.isspace() for reply in (self.greeting, self.decline)):
             raise MindlingError('--greeting and --decline each take a reply, or "" to leave such rows out.')
         material, cache = read_material(self), ReplyCache((self.replies or folder / REPLIES).expanduser())
-        return Job(material, Asker(self._teacher(), cache, self.seed), self.wordings, self.greeting, self.decline)
+        asker = Asker(self._teacher(), cache, self.seed, self.allow_gaps)
+        return Job(material, asker, self.wordings, self.greeting, self.decline)
 
     def _teacher(self) -> "Teacher":
         from mindling.model.folder import load_model
-        from mindling.synthesize.teachers import EndpointTeacher, LocalTeacher
+        from mindling.synthesize.endpoint import EndpointTeacher
+        from mindling.synthesize.teachers import LocalTeacher, explained_out_of_memory
 
         if self.teacher_url is not None:
-            return EndpointTeacher(self.teacher, self.teacher_url, self.max_new_tokens, self.concurrency, self.timeout)
-        try:
-            loaded = load_model(self.teacher, self.claim_device(), to_chat=True)
-        except MindlingError as error:
-            cause = str(error).replace("--model", "--teacher")
-            raise MindlingError(f"{cause}\nIf the teacher runs on a server, add --teacher_url.") from error
-        return LocalTeacher(self.teacher, loaded, self.max_new_tokens, self.cuda_graphs)
+            return EndpointTeacher(
+                self.teacher, self.teacher_url, self.max_new_tokens, self.concurrency, self.timeout, self.extra_body
+            )
+        if self.extra_body is not None:
+            raise MindlingError("--extra_body is for a teacher on a server. Add --teacher_url, or leave it out.")
+        with explained_out_of_memory(self.teacher):
+            try:
+                loaded = load_model(self.teacher, self.claim_device(), to_chat=True)
+            except MindlingError as error:
+                cause = str(error).replace("--model", "--teacher")
+                raise MindlingError(f"{cause}\nIf the teacher runs on a server, add --teacher_url.") from error
+            return LocalTeacher(self.teacher, loaded, self.max_new_tokens, self.cuda_graphs)
 
 
 def main(args: Sequence[str]) -> None:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence, Set
 
-from mindling.synthesize.sources import sentences_of
+from mindling.synthesize.passages import sentences_of, without_list_marks
 
 CHINESE, KANA = "\u3400-\u9fff", re.compile("[\u3040-\u30ff]")
 LETTERS = re.compile(rf"[{CHINESE}]+|[^\W\d_{CHINESE}]+")
 STEM_LETTERS, SUPPORTED_SHARE = 4, 0.7
+# A table's row has no verbs, so a sentence made from it has more words of its own.
+SUPPORTED_BY_A_ROW = 0.5
 # These words say nothing of the subject.
 COMMON = frozenset(
     """about after all also and any are been before but can could did does don for from get had has have here how into
@@ -48,16 +50,19 @@ def share_in(terms: Set[str], known: Set[str]) -> float:
     return len(terms & known) / len(terms) if terms else 1.0
 
 
-def is_supported(answer: str, sentences: Sequence[str], title: str) -> bool:
+def is_supported(answer: str, sentences: Sequence[str], title: str, share: float = SUPPORTED_SHARE) -> bool:
     """Each sentence has the passage's numbers and most of its words, and says "not" if its nearest sentence does."""
     whole = " ".join([title, *sentences]).casefold()
-    claims = [each for each in sentences_of(answer.casefold()) if terms_of(each) or NUMBER.search(each)]
-    if not claims or not set(NUMBER.findall(answer.casefold())) <= set(NUMBER.findall(whole)):
+    answer = without_list_marks(answer).casefold()  # The number of a step is no fact.
+    claims = [
+        each for line in answer.split("\n") for each in sentences_of(line) if terms_of(each) or NUMBER.search(each)
+    ]
+    if not claims or not set(NUMBER.findall(answer)) <= set(NUMBER.findall(whole)):
         return False
     for claim in claims:
         terms = terms_of(claim)
         nearest = max(sentences, key=lambda sentence: len(terms & terms_of(sentence))).casefold()
         is_turned = bool(NEGATION.search(claim)) != bool(NEGATION.search(nearest)) and plain(claim) not in plain(whole)
-        if is_turned or share_in(terms, terms_of(whole)) < SUPPORTED_SHARE:
+        if is_turned or share_in(terms, terms_of(whole)) < share:
             return False
     return True

@@ -45,10 +45,15 @@ class Job:
         if not requests:
             return f"The replies for {self.material} are all kept from before, so no request is needed."
         read = sum(len(each.content.encode()) for request in requests for each in request.chat.messages)
+        thinking = ""
+        if most := self.asker.teacher.most_tokens_if_it_thinks:
+            thinking = (
+                f" It is asked not to think. If it does all the same, it may write up to {len(requests) * most:,}."
+            )
         return (
             f"{self.material} take about {counted(len(requests), 'request')}, in which the teacher reads about "
-            f"{round(read / BYTES_A_TOKEN, -2):,.0f} tokens and writes about {len(requests) * TOKENS_A_REPLY:,}. "
-            f"Poor replies can make that up to {ROUNDS} times as much."
+            f"{round(read / BYTES_A_TOKEN, -2):,.0f} tokens and writes about {len(requests) * TOKENS_A_REPLY:,}."
+            f"{thinking} Poor replies can make that up to {ROUNDS} times as much."
         )
 
     def run(self) -> tuple[list[Fact], list[Fact]]:
@@ -57,7 +62,7 @@ class Job:
         rewordings, strays = [Rewording(fact, self.wordings) for fact in facts], self._off_topic_tasks()
         self.asker.fulfil(rewordings, "wordings")
         self.asker.fulfil(strays, OFF_TOPIC, is_needed=False)
-        _name_those_without("wording", [task.fact.source for task in rewordings if not task.kept])
+        _name_those_without("wording", [task.fact.source for task in rewordings if not (task.kept or task.has_a_gap)])
         if strays and not any(task.kept for task in strays):
             warn("The teacher wrote no off-topic question, so the model will not learn to decline.")
 
@@ -75,7 +80,7 @@ class Job:
     def _facts_in_passages(self) -> list[Fact]:
         tasks = [Questioning(each) for each in self.material.passages]
         self.asker.fulfil(tasks, "questions about the passages")
-        _name_those_without("question", [task.passage.source for task in tasks if not task.facts])
+        _name_those_without("question", [task.passage.source for task in tasks if not (task.facts or task.has_a_gap)])
         return [fact for task in tasks for fact in task.facts]
 
     def _off_topic_tasks(self) -> list[OffTopic]:

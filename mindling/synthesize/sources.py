@@ -1,23 +1,20 @@
 """What the chats are written from: facts, which are questions with their answers, and the passages of documents."""
 
-import re
-import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mindling.errors import MindlingError
+from mindling.synthesize.passages import Passage, passages_of
 from mindling.text import counted
 from mindling.tokenizer.turns import Chat, body_of
+from mindling.train.data.convert.exchanges import find_exchanges
 from mindling.train.data.rows.formats import DataFile, open_files
 from mindling.train.data.rows.reader import Rows
+from mindling.train.options.columns import Columns
 from mindling.train.options.data import DataOptions
 
 # All is held in memory, and this much already takes about 200,000 requests.
 MOST_BYTES = 10_000_000
-# A small teacher asks only about the beginning of a longer passage.
-PASSAGE_BYTES, LONGEST_SENTENCE = 400, 600
-HEADING = re.compile(r"(#{1,6})[ \t]+(.*)")
-SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+(?=[^a-z])|(?<=\d\d[.])\s+(?=[A-Z])|(?<=[。！？])(?![”’」）])")
 
 
 @dataclass(frozen=True)
@@ -30,17 +27,6 @@ class Fact:
     """Whether the teacher has drawn it from a passage."""
 
 
-@dataclass(frozen=True)
-class Passage:
-    title: str
-    sentences: tuple[str, ...]
-    source: str
-
-    @property
-    def text(self) -> str:
-        return re.sub(r"(?<=[。！？]) ", "", " ".join(self.sentences))
-
-
 @dataclass
 class Material:
     facts: list[Fact] = field(default_factory=list)
@@ -50,6 +36,15 @@ class Material:
     def texts(self) -> list[str]:
         facts = [f"{each.question} {each.answer}" for each in self.facts]
         return facts + [f"{each.title} {each.text}" for each in self.passages]
+
+    def add_document(self, text: str, source: str, columns: Columns) -> None:
+        """Where it is an FAQ, the answers stay exactly the user's."""
+        if faq := find_exchanges(text, columns):
+            for number, each in enumerate(faq.exchanges, start=1):
+                self.facts.append(Fact(each.question, each.answer, f"{source}, question {number}"))
+            text = "" if faq.is_all_of_the_text else faq.rest
+        for number, passage in enumerate(passages_of(text), start=1):
+            self.passages.append(replace(passage, source=f"{source}, passage {number}"))
 
     def __str__(self) -> str:
         kinds = {"question": len(self.facts), "passage": len(self.passages)}
@@ -67,12 +62,11 @@ def read_material(options: DataOptions) -> Material:
     for file in files:
         for source, record in _records(file):
             if isinstance(record, list):
-                passages = enumerate(passages_of("\n\n".join(record)), start=1)
-                material.passages += [Passage(*each, f"{source}, passage {number}") for number, each in passages]
+                material.add_document("\n\n".join(record), source, file.reader.columns)
             else:
                 material.facts.append(_fact(record, source))
     material.facts = list({(each.question, each.answer, each.system): each for each in material.facts}.values())
-    material.passages = list({(each.title, each.sentences): each for each in material.passages}.values())
+    material.passages = list({(each.title, each.text): each for each in material.passages}.values())
     if not material.texts:
         raise MindlingError("The data holds no sentence to ask about. `mindling inspect` shows how it is read.")
     return material
@@ -96,40 +90,3 @@ def _fact(record: object, source: str) -> Fact:
         f"{source} is not one question with one answer, so its question cannot be reworded. "
         "Give longer chats straight to SFT, and preference pairs to DPO."
     )
-
-
-def passages_of(text: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each is some whole sentences of one section, with the headings above them."""
-    for title, paragraphs in _sections(text):
-        passage, size = list[str](), 0
-        for paragraph in paragraphs:
-            for index, sentence in enumerate(sentences_of(paragraph)):
-                # The start of a paragraph is the better place to cut.
-                if passage and size + len((sentence if index else paragraph).encode()) > PASSAGE_BYTES:
-                    yield title, tuple(passage)
-                    passage, size = [], 0
-                passage.append(sentence)
-                size += len(sentence.encode())
-        if passage:
-            yield title, tuple(passage)
-
-
-def sentences_of(text: str) -> list[str]:
-    parts = SENTENCE_END.split(" ".join(text.split()))
-    return [
-        piece for part in parts if re.search(r"\w", part) for piece in textwrap.wrap(part.strip(), LONGEST_SENTENCE)
-    ]
-
-
-def _sections(text: str) -> Iterator[tuple[str, list[str]]]:
-    headings, lines, is_code = dict[int, str](), list[str](), False
-    for line in [*text.splitlines(), None]:
-        is_code ^= bool(line and line.startswith("```"))
-        heading = HEADING.fullmatch(line) if line and not is_code else None
-        if line is not None and not heading:
-            lines.append(line)
-            continue
-        yield ": ".join(headings.values()), re.split(r"\n\s*\n", "\n".join(lines))
-        if heading:
-            level = len(heading[1])
-            headings, lines = {at: each for at, each in headings.items() if at < level} | {level: heading[2]}, []

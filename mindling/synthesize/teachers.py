@@ -1,29 +1,23 @@
-"""The two kinds of teacher: a model that runs here, and one behind an OpenAI-style endpoint."""
+"""What a teacher is asked and what it gives, and the teacher that runs on this machine."""
 
-import asyncio
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
 from mindling.errors import MindlingError
 from mindling.model.completion import Completion, Prompter, PromptTooLongError, complete
 from mindling.model.folder import LoadedModel, weights_fingerprint
+from mindling.model.generation import USUAL_ROWS
 from mindling.model.sampling import Sampling
 from mindling.tokenizer.turns import Chat
+from mindling.train.hardware.memory import is_out_of_memory
 
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
-
-KEY_VARIABLE = "MINDLING_TEACHER_KEY"
-RETRIES, TOP_P = 5, 0.95
-# A reply takes about 200 tokens. But a teacher at an endpoint may think first.
-LOCAL_TOKENS, ENDPOINT_TOKENS = 320, 2048
+# A reply takes about 200 tokens. One that quotes a long list takes more, so each further attempt gets as many again.
+LOCAL_TOKENS = 320
 
 
 class Request(NamedTuple):
@@ -31,6 +25,8 @@ class Request(NamedTuple):
     temperature: float
     sample: int
     """Sets it apart from other requests with the same chat."""
+    attempt: int = 0
+    """How often it has failed. Its reply is kept under the same digest, whichever attempt brings it."""
 
     @property
     def messages(self) -> list[Any]:
@@ -40,11 +36,29 @@ class Request(NamedTuple):
         return xxhash.xxh3_128_hexdigest(json.dumps([identity, self.messages, self.temperature, self.sample]).encode())
 
 
+class Failure(NamedTuple):
+    kind: str
+    """What it is counted as, in the plural."""
+    words: str
+    """The service's own, if it gave any."""
+    cure: str
+    is_the_services: bool = False
+    """Otherwise the model wrote badly, as a small one often does."""
+
+
 class Reply(NamedTuple):
+    """Whole, or with no text at all. The part of a reply may be a thought, or half of an answer."""
+
     text: str = ""
-    is_cut: bool = False
-    refusal: str = ""
-    """Why the teacher would not take the request."""
+    failure: Failure | None = None
+
+
+EMPTY = Failure("empty replies", "the reply was empty", "Take a larger --teacher")
+
+
+def cut_off(most_tokens: int) -> Failure:
+    cure = f"Pass --max_new_tokens {4 * most_tokens}, or take a --teacher that does not think or ramble"
+    return Failure("cut-off replies", f"the reply was cut off after {most_tokens:,} tokens", cure)
 
 
 OnReply = Callable[[Request, Reply], None]
@@ -57,6 +71,8 @@ class Teacher(Protocol):
     """All that its replies depend on, beside the request."""
     notice: str
     """Where the user's text goes."""
+    most_tokens_if_it_thinks: int | None
+    """Of one reply. None for a teacher that can be kept from thinking for certain."""
 
     def answer(self, requests: Sequence[Request], on_reply: OnReply) -> None: ...
 
@@ -65,135 +81,56 @@ class LocalTeacher:
     def __init__(self, name: str, loaded: LoadedModel, max_new_tokens: int | None, cuda_graphs: bool) -> None:
         if not loaded.can_chat:
             raise MindlingError(f"--teacher {name} is a base model, which follows no instruction. Give a chat model.")
-        self.loaded, self.max_new_tokens, self.cuda_graphs = loaded, max_new_tokens or LOCAL_TOKENS, cuda_graphs
+        self.loaded, self.max_new_tokens, self.cuda_graphs = loaded, max_new_tokens, cuda_graphs
         self.name = path.resolve().name if (path := Path(name).expanduser()).exists() else name
-        self.identity: list[object] = [weights_fingerprint(loaded.model), self.max_new_tokens]
+        self.identity: list[object] = [weights_fingerprint(loaded.model), max_new_tokens or LOCAL_TOKENS]
         self.notice = f"The teacher, {name}, runs on this machine, and your text goes nowhere else."
+        self.most_tokens_if_it_thinks: int | None = None
+        self.rows = USUAL_ROWS
 
     def answer(self, requests: Sequence[Request], on_reply: OnReply) -> None:
+        """If memory runs out, those that are left are asked fewer at a time."""
+        waiting = dict.fromkeys(requests)
+        with explained_out_of_memory(self.name):
+            while waiting:
+                try:
+                    for request, reply in self._replies(list(waiting)):
+                        del waiting[request]
+                        on_reply(request, reply)
+                except (RuntimeError, MemoryError) as error:
+                    if self.rows == 1 or not is_out_of_memory(error):
+                        raise
+                    self.rows //= 2
+
+    def _most_tokens(self, request: Request) -> int:
+        return self.max_new_tokens or LOCAL_TOKENS * (1 + request.attempt)
+
+    def _replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
         prompter = Prompter(self.loaded.tokenizer, self.loaded.model.config.max_position_embeddings)
         owners: dict[Completion, Request] = {}
         for request in requests:
-            seed = int(request.digest(None), 16)
-            sampling = Sampling(max_new_tokens=self.max_new_tokens, temperature=request.temperature, seed=seed)
+            seed = int(request.digest(request.attempt or None), 16)
+            sampling = Sampling(max_new_tokens=self._most_tokens(request), temperature=request.temperature, seed=seed)
             try:
                 owners[prompter.prepare(request.chat, sampling, thinking=False)[0]] = request
             except PromptTooLongError:
-                on_reply(request, Reply(refusal=f"the prompt does not fit its context of {prompter.context:,} tokens"))
-        for done in complete(self.loaded.model, list(owners), cuda_graphs=self.cuda_graphs):
-            on_reply(owners[done], Reply(done.reply.text, done.finish_reason == "length"))
+                words = f"the prompt does not fit its context of {prompter.context:,} tokens"
+                yield request, Reply(failure=Failure("refused requests", words, "Take a larger --teacher"))
+        for done in complete(self.loaded.model, list(owners), self.rows, self.cuda_graphs):
+            if done.finish_reason == "length":
+                yield owners[done], Reply(failure=cut_off(self._most_tokens(owners[done])))
+            else:
+                yield owners[done], Reply(done.reply.text) if done.reply.text.strip() else Reply(failure=EMPTY)
 
 
-@dataclass
-class EndpointTeacher:
-    model: str
-    url: str
-    max_new_tokens: int | None
-    concurrency: int
-    timeout: float
-
-    def __post_init__(self) -> None:
-        _check_url(self.url)
-        try:
-            import openai  # noqa: F401
-        except ImportError:
-            raise MindlingError("--teacher_url needs the `synthesize` extra. Run `pip install openai`.") from None
-        self.key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self.key.isascii() and self.key.isprintable()):
-            raise MindlingError(f"{KEY_VARIABLE} holds a character that no key has. Copy the key again.")
-        self.max_new_tokens = self.max_new_tokens or ENDPOINT_TOKENS
-        self.name = Path(self.model).name if Path(self.model).is_absolute() else self.model
-        self.identity: list[object] = [self.model, self.url.rstrip("/"), self.max_new_tokens]
-        self.notice = f"Your text goes to {self.url}, for {self.model} to read, and nowhere else."
-
-    def answer(self, requests: Sequence[Request], on_reply: OnReply) -> None:
-        asyncio.run(self._answer(iter(requests), on_reply))
-
-    async def _answer(self, waiting: Iterator[Request], on_reply: OnReply) -> None:
-        failures: list[MindlingError] = []
-
-        async def work(client: "AsyncOpenAI") -> None:
-            # After a failure, the requests that are under way are paid for, and so are waited for.
-            while not failures and (request := next(waiting, None)):
-                try:
-                    on_reply(request, await self._ask(client, request))
-                except MindlingError as error:
-                    failures.append(error)
-
-        async with self._client() as client:
-            await asyncio.gather(*(work(client) for _ in range(self.concurrency)))
-        if failures:
-            raise failures[0]
-
-    def _client(self) -> "AsyncOpenAI":
-        """It waits and tries again after a rate limit, a time-out, a lost connection and a server's error."""
-        import openai
-
-        # A redirect would take the text to another address, and a proxy could read it if it is not encrypted.
-        http = openai.DefaultAsyncHttpxClient(follow_redirects=False, trust_env=urlsplit(self.url).scheme == "https")
-        # The client would send whatever these say about the user's OpenAI account, to any address.
-        hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
-        try:
-            settings: dict[str, Any] = {"max_retries": RETRIES, "timeout": self.timeout, "http_client": http}
-            return openai.AsyncOpenAI(base_url=self.url, api_key=self.key or "none", **settings)
-        finally:
-            os.environ.update(hidden)
-
-    async def _ask(self, client: "AsyncOpenAI", request: Request) -> Reply:
-        import openai
-
-        settings: dict[str, Any] = {
-            "temperature": request.temperature,
-            "top_p": TOP_P,
-            "max_tokens": self.max_new_tokens,
-        }
-        try:
-            response = await client.chat.completions.create(model=self.model, messages=request.messages, **settings)
-            choice = response.choices[0]
-            # A thought that was cut off has no end.
-            text = (choice.message.content or "").rpartition("</think>")[2].partition("<think>")[0]
-        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            return Reply(refusal=self._without_key(error.message)[:300])
-        except openai.APITimeoutError:
-            raise self._failure(f"no reply in {self.timeout:g} s", "Raise --timeout, or lower --concurrency") from None
-        except openai.APIConnectionError as error:
-            raise self._failure(
-                str(error.__cause__ or error), "Check --teacher_url, and that the server runs"
-            ) from None
-        except openai.APIStatusError as error:
-            raise self._failure(error.message, _cure_for(error.status_code)) from None
-        except (AttributeError, TypeError, IndexError, ValueError):
-            raise self._failure("its reply is no chat completion", _cure_for(404)) from None
-        return Reply(self._without_key(text).encode(errors="ignore").decode(), choice.finish_reason == "length")
-
-    def _failure(self, cause: str, cure: str) -> MindlingError:
-        return MindlingError(
-            f"The teacher at {self.url} has failed: {self._without_key(cause)[:300].rstrip('.')}. {cure}. "
-            "The replies so far are kept, and are not asked for again."
-        )
-
-    def _without_key(self, text: str) -> str:
-        """A server may quote it. A key as short as `x` is only a placeholder, and hiding it would garble the text."""
-        return text.replace(self.key, "***") if len(self.key) >= 8 else text
-
-
-def _check_url(url: str) -> None:
+@contextmanager
+def explained_out_of_memory(name: str) -> Iterator[None]:
     try:
-        parts = urlsplit(url)
-        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_sound = False
-    if not is_sound:
-        raise MindlingError("--teacher_url is no web address. It looks like http://localhost:11434/v1.")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise MindlingError(f"--teacher_url is shown and stored, so it takes no login or query. Set {KEY_VARIABLE}.")
-
-
-def _cure_for(status: int) -> str:
-    if status in (401, 403):
-        return f"Put its key in the environment variable {KEY_VARIABLE}"
-    if status in (402, 429):
-        return "Lower --concurrency, or check the account's credit"
-    if status < 400:
-        return "It points to another address, to which nothing is sent unless you give that as --teacher_url"
-    return "Check --teacher, and --teacher_url, which mostly ends in /v1" if status < 500 else "Try again later"
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise MindlingError(
+            f"The teacher, {name}, does not fit in memory. Take a smaller --teacher, pass --device cpu if it ran on a "
+            "card, or run a quantized copy in a server such as Ollama and give its --teacher_url."
+        ) from error
