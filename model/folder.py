@@ -130,6 +130,8 @@ def save_model(
     """Write a model folder, with any adapter merged. Use `atomic_write` to make it all or nothing."""
     save_description(folder, model.config, tokenizer, stages, dtype, own_sampling)
     weights = {name: weight.to("cpu", dtype).contiguous() for name, weight in stored_weights(model).items()}
+    if edit_of(model.config):  # It may have one weight under two names, which safetensors refuses.
+        weights = {name: weight.clone() for name, weight in weights.items()}
     save_tensors(weights, folder / WEIGHT_FILES[0])
 
 
@@ -182,12 +184,13 @@ def model_from_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> GP
         output = weights.pop("lm_head.weight")
         if not torch.equal(output, weights.setdefault("embed_tokens.weight", output)):
             raise MindlingError("lm_head.weight differs from the embedding. Set tie_word_embeddings to false.")
-    # The meta device skips making weights that are then replaced. But an edit may build tensors that no file holds.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu" if edit_of(config) else "meta"):
+    # The meta device skips making weights that are then replaced. But an edit may share a weight between two layers,
+    # or build tensors that no file holds, so an edited model is made in full and then filled.
+    is_edited = edit_of(config) is not None
+    with torch.random.fork_rng(devices=[]), torch.device("cpu" if is_edited else "meta"):
         model = GPT(config)
     shapes = {name: weight.shape for name, weight in model.state_dict().items()}
-    buffer_types = {name: buffer.dtype for name, buffer in model.named_buffers()}
-    parameters = {name: weight for name, weight in weights.items() if name not in buffer_types}
+    parameters = {name: weights[name] for name, _ in model.named_parameters() if name in weights}
     faults = {
         "missing": shapes.keys() - weights.keys(),
         "unexpected": weights.keys() - shapes.keys(),
@@ -197,8 +200,8 @@ def model_from_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> GP
     if found := [f"{fault}: {', '.join(sorted(names)[:4])}" for fault, names in faults.items() if names]:
         raise MindlingError(f"The weights do not fit the model's config ({'; '.join(found)}). Use the matching files.")
     # A copy, because safetensors hands out views of a file that may be replaced while we train.
-    copies = {name: weight.to(buffer_types.get(name, torch.float32), copy=True) for name, weight in weights.items()}
-    model.load_state_dict(copies, assign=True)
+    copies = {name: weight.to(torch.float32, copy=True) for name, weight in weights.items()}
+    model.load_state_dict(copies, assign=not is_edited)
     return model
 
 

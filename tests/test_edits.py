@@ -213,6 +213,18 @@ def test_a_model_with_added_weights_trains_resumes_and_takes_an_adapter(monkeypa
     assert "is the stock code" in said and "lost its base" not in said
 
 
+def test_a_weight_that_two_layers_share_stays_one_weight(monkeypatch, tmp_path, command):
+    class Shared(gpt.FeedForward):
+        def __init__(self, config):
+            super().__init__(config)
+            self.up_proj.weight = self.gate_proj.weight
+
+    monkeypatch.setattr(gpt, "FeedForward", Shared)
+    mindling(*command(tmp_path, max_steps=2))
+    layer = load_model(tmp_path).model.layers[0].mlp
+    assert layer.up_proj.weight is layer.gate_proj.weight
+
+
 def test_an_edit_that_training_would_pass_by_is_refused(monkeypatch, tmp_path, command):
     capped_logits(monkeypatch)
     assert "next_token.py" in mindling(*command(tmp_path, max_steps=1), code=2).err
