@@ -126,7 +126,7 @@ def many_rows(tmp_path_factory):
     """Enough held-out text for the curve to take a sample of it, and updates that can afford its points."""
     folder = tmp_path_factory.mktemp("many")
     val = write_jsonl(folder / "val.jsonl", [{"text": text} for text in corpus(650, seed=4)])
-    return {"val_path": val, "batch_size": 48, "accumulation_steps": 2, "max_steps": 20}
+    return {"val_path": val, "batch_size": 72, "accumulation_steps": 2, "max_steps": 20}
 
 
 @pytest.mark.parametrize("more", [{}, {"patience": 2}], ids=["steps", "patience"])
