@@ -7,6 +7,7 @@ from support import contents, corpus, log_file, mindling, write_jsonl
 
 from mindling.train.guard.rules import Divergence, Guard
 from mindling.train.options import PretrainOptions
+from mindling.train.options.settings import saved_settings
 from mindling.train.run import data
 
 
@@ -96,7 +97,7 @@ def test_a_finished_run_that_is_extended_too_boldly_stops_and_the_advice_works(f
     rollbacks = events(finished).count("rollback")
     mindling(*extend, "--learning_rate", 0.002)
     assert events(finished).count("rollback") == rollbacks
-    assert column(finished, "lr")[-1] == (80, pytest.approx(0.0002))
+    assert column(finished, "lr")[-1] == (80, pytest.approx(0.02 * 0.002))
     assert contents(finished / "model-step-000040") == before
 
 
@@ -139,7 +140,7 @@ def test_a_rollback_that_a_kill_interrupts_is_still_taken(tmp_path, command):
     assert saved_steps(tmp_path) == [0, 3, 6]
     mindling(*words)
     assert column(tmp_path, "event")[-1] == (3, "resume")
-    assert column(tmp_path, "lr")[-1][1] == pytest.approx(0.9 * 0.9 * 1e-4)
+    assert column(tmp_path, "lr")[-1][1] == pytest.approx(0.9 * 0.9 * 0.02 * saved_settings(tmp_path)["learning_rate"])
 
 
 def test_pruning_that_a_kill_interrupts_is_still_done(tmp_path, command):

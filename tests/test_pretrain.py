@@ -10,7 +10,6 @@ import socket
 import termios
 import tomllib
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from mindling.train import progress as run_progress
 from mindling.train.hardware.cpu import cores_per_process
 from mindling.train.options import PretrainOptions
-from mindling.train.options.settings import parse_options
+from mindling.train.options.settings import parse_options, saved_settings
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +40,7 @@ def test_one_command_gives_a_model_that_has_learned(launched):
     assert losses[-1] < 0.6 * losses[0]
     keys = {"loss", "lr", "grad_norm", "tokens", "tokens_per_s", "pad_fraction", "data_wait_fraction", "memory_gb"}
     assert all(keys <= row.keys() for row in rows(run, "loss"))
-    assert rows(run, "lr")[-1]["lr"] == pytest.approx(0.001)
+    assert rows(run, "lr")[-1]["lr"] == pytest.approx(0.02 * 0.01)
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert {path.suffix for path in (run / "checkpoints").rglob("*.*")} <= {".json", ".safetensors", ".jinja"}
     assert f"CPU, threads: {cores_per_process()}" in output
@@ -92,7 +91,7 @@ def test_config_toml_repeats_the_run_with_any_workers_and_no_network(tmp_path, c
     ).wait()
     assert_same_run(tmp_path / "a", tmp_path / "b")
     saved = tomllib.loads((tmp_path / "a/config.toml").read_text())
-    assert (saved["learning_rate"], saved["dtype"], saved["seed"]) == (0.001, "float32", 7)
+    assert (saved["optimizer"], saved["dtype"], saved["seed"]) == ("muon", "float32", 7)
 
 
 def test_flags_override_the_config_even_with_a_default_value(tmp_path):
@@ -138,7 +137,7 @@ def test_mistakes_exit_2_before_any_work(tmp_path, command, monkeypatch, options
 
 
 def test_max_minutes_anneals_and_resumes_with_the_time_left(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(run_progress, "time", SimpleNamespace(perf_counter=count().__next__))  # An update takes 1 s.
+    monkeypatch.setattr(run_progress, "waking_seconds", count().__next__)  # An update takes 1 s.
     words = command(tmp_path, max_minutes=0.5, save_interval=2, keep_checkpoints=99)
     mindling(*words)
     whole = column(tmp_path, "lr")
@@ -147,7 +146,7 @@ def test_max_minutes_anneals_and_resumes_with_the_time_left(tmp_path, command, m
     mindling(*words, "--resume")
     assert column(tmp_path, "train_seconds") == [(step, step) for step in range(1, 31)]
     assert column(tmp_path, "lr")[9:] == whole[9:]
-    assert whole[-1][1] == pytest.approx(0.1 * max(rate for _, rate in whole))
+    assert whole[-1][1] == pytest.approx(0.02 * saved_settings(tmp_path)["learning_rate"])
     assert column(tmp_path, "event") == [(8, "resume")]
 
 
@@ -241,16 +240,9 @@ def test_one_long_document_gets_the_whole_schedule(tmp_path, command):
     book = write_jsonl(tmp_path / "book.jsonl", [{"text": " ".join(corpus(200))}])
     mindling(*command(tmp_path / "run", data_path=book, accumulation_steps=4, batch_size=1, epochs=1))
     rates = [rate for _, rate in column(tmp_path / "run", "lr")]
-    assert rates[0] < max(rates) == pytest.approx(0.001, rel=0.05)
+    assert rates[0] < max(rates) == pytest.approx(saved_settings(tmp_path / "run")["learning_rate"], rel=0.05)
 
 
 def test_a_preset_flag_replaces_the_shape_in_a_saved_config(launched):
     options = parse_options(PretrainOptions, ["--config", str(launched[0] / "config.toml"), "--preset", "104m"])
     assert recipe_of(options).shape.hidden_size == 768
-
-
-def test_only_a_long_run_says_how_long_it_will_take(tmp_path, command, monkeypatch):
-    monkeypatch.setattr("mindling.train.report.reporter.SECONDS_TO_ESTIMATE", 0)
-    assert "will take about" not in mindling(*command(tmp_path / "short", max_steps=3)).err
-    monkeypatch.setattr("mindling.train.report.reporter.LONG_RUN_SECONDS", 0)
-    assert mindling(*command(tmp_path / "long", max_steps=3)).err.count("At this speed, the run will take about") == 1

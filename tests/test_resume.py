@@ -104,7 +104,7 @@ def test_changes_are_refused_by_name(run, text_file, tmp_path):
         (["--data_path", edited, text_file], "was 1 file, and is now 2"),
         (["--tokenizer", tmp_path / "other"], "tokenizer"),
         (["--hidden_size", 64], "--hidden_size was 32, and is now 64"),
-        (["--preset", "64m"], "--preset was 26m"),
+        (["--preset", "64m"], "--preset was not set, and is now 64m"),
         (["--batch_size", 2], "--batch_size was 4"),
     ]:
         assert message in resume(run, *flags, code=2).err

@@ -117,7 +117,8 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any], data_names:
         elif name == "data":
             differences.append(f"the data was {counted(len(saved[name]), 'file')}, and is now {len(now[name])}")
         elif name.startswith("--") or name == "stage":
-            differences.append(f"{name} was {saved[name]}, and is now {now.get(name)}")
+            before, after = ("not set" if each is None else each for each in (saved[name], now.get(name)))
+            differences.append(f"{name} was {before}, and is now {after}")
         else:
             differences.append(f"the {name} has changed")
     if differences:

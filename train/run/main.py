@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import PartialState
 
@@ -13,6 +12,7 @@ from mindling.console import Progress, say, warn
 from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_step
+from mindling.model.own_sampling import after_training
 from mindling.model.recording import recordable_stream
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.augment import Augmenter
@@ -29,14 +29,12 @@ from mindling.train.hardware.precision import Precision
 from mindling.train.hardware.processes import build_accelerator, joined, on_first_process, refuse_unsupported
 from mindling.train.hardware.runner import explained_out_of_memory
 from mindling.train.loop import TrainingLoop
-from mindling.train.objectives import Objective
 from mindling.train.objectives.routing import Balanced
 from mindling.train.optim.build import build_optimizer
 from mindling.train.options import TrainOptions
 from mindling.train.options.settings import config_values
 from mindling.train.progress import USUAL_INTERVAL, Deadline, ResumeState, RunProgress
 from mindling.train.recipe import Recipe
-from mindling.train.report.baselines import BYTES_READ, Baselines
 from mindling.train.report.evaluation import Evaluator, HeldOut, HeldOutBatches, measure_together
 from mindling.train.report.metrics import Metrics, refuse_missing_trackers, trackers
 from mindling.train.report.reporter import Reporter
@@ -46,14 +44,13 @@ from mindling.train.report.status import LiveReport, Status, from_anywhere, read
 from mindling.train.result import ResultChooser
 from mindling.train.run import choosing, summary
 from mindling.train.run import folder as run_folder
-from mindling.model.own_sampling import after_training
 from mindling.train.run.chat_defaults import with_chat_defaults
-from mindling.train.run.yardsticks import yardsticks_of
 from mindling.train.run.data import RunData
 from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
 from mindling.train.run.initial_model import InitialModel, own_tokenizer
 from mindling.train.run.reasons import write_reasons
 from mindling.train.run.stage import Stage
+from mindling.train.run.yardsticks import yardsticks_of
 from mindling.train.update import WeightUpdater
 
 
