@@ -91,6 +91,14 @@ def test_a_pair_that_does_not_fit_is_left_out_and_not_cut(tmp_path, model):
     assert measure(model, write_jsonl(tmp_path / "pairs.jsonl", rows), "--max_seq_len", 16)["rows"] == 1
 
 
+def test_a_folder_of_as_many_files_as_blimp_has_gives_a_score_for_each(tmp_path, model):
+    for number, pair in enumerate(sentences(ENGLISH, " ", 67)):
+        write_jsonl(tmp_path / f"point_{number}.jsonl", [blimp_row(*pair)])
+    found = measure(model, tmp_path)
+    assert len(found["files"]) == 67
+    assert found["pair_accuracy"] == pytest.approx(sum(each["pair_accuracy"] for each in found["files"]) / 67)
+
+
 def test_compare_has_all_the_files_together(model, base_model, files):
     words = ["--model", model, base_model, "--data_path", *files.values(), "--max_new_tokens", 1, "--json"]
     together = mindling("compare", *words).json()["files"][-1]["figures"]["pair_accuracy"][0]

@@ -92,6 +92,7 @@ def open_inputs(
     held_out: Collection[str] = (),
     is_resumed: bool = False,
     most_bytes: float = math.inf,
+    joins_small_files: bool = True,
 ) -> Inputs:
     """`held_out` are the real paths of `--val_path`, which a folder or a glob easily takes in too."""
     if not patterns:
@@ -121,7 +122,7 @@ def open_inputs(
             _first_time(each, inputs.opened, has_weights) for each in (listing.files, listing.validation)
         )
         inputs.lost |= {name for name, why in listing.skipped.items() if UNUSUAL in why and _may_hold_text(Path(name))}
-        sources = _open_all(files, index, listing, converter, inputs)
+        sources = _open_all(files, index, listing, converter, inputs, joins_small_files)
         if files:
             _refuse_empty(entry, sources, listing)
         inputs.sources += sources
@@ -199,9 +200,16 @@ def _first_time(files: list[Path], opened: set[str], has_weights: bool) -> list[
     return new
 
 
-def _open_all(files: list[Path], entry: int, listing: Listing, converter: Converter, inputs: Inputs) -> list[Source]:
+def _open_all(
+    files: list[Path],
+    entry: int,
+    listing: Listing,
+    converter: Converter,
+    inputs: Inputs,
+    joins_small_files: bool = True,
+) -> list[Source]:
     small = defaultdict[str, list[Path]](list)
-    for file in files if len(files) > MANY_FILES else ():
+    for file in files if joins_small_files and len(files) > MANY_FILES else ():
         if file.stat().st_size <= SMALL_FILE_BYTES:
             # Rows and prose are joined apart, since a stage may have a use for only one of them.
             small["its rows" if suffix_of(file) in ROW_SUFFIXES else "its text"].append(file)

@@ -40,6 +40,10 @@ class DataFile(NamedTuple):
 def open_files(options: DataOptions, splits: bool = False) -> list[DataFile]:
     """Each file is read as the stage that it suits. With `splits`, the files are for training: only that split is."""
     inputs, files = open_inputs(options.data_path, options, splits=splits), []
+    joined = [replace(inputs, sources=[source]) for source in inputs.sources if len(source.parts) > 1]
+    if not splits and any(read_as(None, each, options, to_measure=True)[0] == MINIMAL_PAIRS for each in joined):
+        # Many small files are usually read as one. But each of these tests another point of grammar.
+        inputs = open_inputs(options.data_path, options, splits=False, joins_small_files=False)
     refuse_absent_keys(Reader(Blocks(inputs.sources), Documents(), options, inputs))
     for source in inputs.sources:
         stage, reader = read_as(None, replace(inputs, sources=[source]), options, to_measure=not splits)
