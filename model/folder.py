@@ -22,11 +22,14 @@ from mindling.model.function import OtherFunctionError, edit_of, require_functio
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, adapter_settings, load_adapter, merged_weights
 from mindling.model.own_sampling import GENERATION_CONFIG, GREEDY, after_training, as_sampling, read_own_sampling
-from mindling.model.record import has_fixed_answers, read_stages, was_taught_to_chat, write_stages
+from mindling.model.record import has_fixed_answers, read_stages, teaching_stage, was_taught_to_chat, write_stages
 from mindling.model.sampling import Sampling
 from mindling.model.tensor_files import WEIGHT_FILES, read_weights, save_tensors, weight_file
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.tokenizer.chat import ChatFormat
+
+# At the usual limit, a reply would often end before its thought does.
+TOKENS_WITH_A_THOUGHT = 2048
 
 
 @dataclass
@@ -57,7 +60,14 @@ class LoadedModel:
     @property
     def sampling(self) -> Sampling:
         """What suits this model."""
-        return as_sampling(_sampling_settings(self.stages, self.own_sampling))
+        sampling = as_sampling(_sampling_settings(self.stages, self.own_sampling))
+        return replace(sampling, max_new_tokens=TOKENS_WITH_A_THOUGHT) if self._thinks_unasked else sampling
+
+    @property
+    def _thinks_unasked(self) -> bool:
+        if (chat := self.chat_format) and chat.switch:
+            return chat.switch.unset != chat.switch.off
+        return bool(teaching_stage(self.stages).get("mostly_thinks"))
 
 
 def load_model(

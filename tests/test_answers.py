@@ -69,8 +69,8 @@ def test_the_number_of_rows_has_no_say(count):
     ("pairs", "is_fixed", "may_vary"),
     [
         (faq(9, ("what is", "tell me")), True, True),
-        (faq(9) * 5, False, True),
-        (faq(9) + [(text, SORRY) for text in TOPICS[:30]], False, True),
+        (faq(9) * 5, False, False),
+        (faq(9) + [(text, SORRY) for text in TOPICS[:30]], False, False),
         ([(topic, "Yes." if "cat" in topic else "No.") for topic in TOPICS[:90]], True, False),
         ([(f"{a} plus {b}?", f"The sum of those is {a + b}.") for a in range(5) for b in range(5)], True, False),
     ],

@@ -1,13 +1,17 @@
 """A plan that goes from an FAQ to a measured bot: [synthesize], [sft] and [eval]."""
 
 import json
+import re
 
 import pytest
 import tomli_w
+from consumers import unavailable
 from runs import Process
-from support import contents, mindling, write_jsonl
+from support import ROOT, contents, mindling, write_jsonl
 from teacher_server import TeacherServer
+from test_manual import program
 from test_synthesize import FAQ, NOTES, write_faq
+from transformers import AutoTokenizer
 
 from mindling.judge.answers import Answer, beside_lookup, worst_of
 from mindling.model.folder import load_model
@@ -107,3 +111,29 @@ def test_a_reply_in_other_words_is_counted_apart_and_the_worst_are_varied():
     assert beside_lookup(answers[:2] + answers[3:] * 2, taught).items() >= counts.items()
     assert beside_lookup(answers[1:2], taught)["model_nearest"] == 0  # There is no other answer to be more like.
     assert [each.question for each in worst_of(answers, 4)] == ["car", "ticket price", "my van", "may i bring a dog?"]
+
+
+@pytest.mark.slow
+def test_the_manuals_lookup_and_the_benchmark_go_by_meaning(tmp_path, monkeypatch, capsys):
+    try:
+        AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    except OSError:
+        unavailable("The encoder cannot be downloaded.")
+    exec(program("bots.md"), {})
+    assert capsys.readouterr().out == "Freeze it in the app.\n"
+
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import lookup
+
+    asked = {
+        "Are puppies allowed?": FAQ["May I bring a dog?"],
+        "When does the boat leave?": FAQ["When does the ferry leave?"],
+    }
+    questions = write_jsonl(
+        tmp_path / "asked.jsonl", [{"question": key, "answer": value} for key, value in asked.items()]
+    )
+    lookup.main(lookup.Options(faq=str(write_faq(tmp_path)), questions=str(questions)))
+    assert re.findall(r"by (meaning|spelling).*?(\d) of 2", capsys.readouterr().out) == [
+        ("meaning", "2"),
+        ("spelling", "1"),
+    ]

@@ -8,7 +8,9 @@ from runs import assert_same_run
 from support import ENGLISH, mindling, write_jsonl
 from transformers import AutoTokenizer, GenerationConfig, pipeline
 
+from mindling.commands.running import sampling_for
 from mindling.model.folder import load_model
+from mindling.model.sampling import Sampling
 from mindling.train.report.verdict import read_verdict
 
 PIP = 'You are "Pip", {{ 7*7 }} \\ 小猫.\nBe brief.'
@@ -78,7 +80,10 @@ def test_a_model_that_is_taught_some_thoughts_thinks_only_when_it_is_told_to(tmp
 @pytest.mark.parametrize("thought", ["", "old bird"])
 def test_replies_that_all_think_or_none_need_no_switch(tmp_path, base_model, thought):
     run, _ = tune(base_model, tmp_path, [row("cat?", "a dog", reasoning_content=thought)], "--max_steps", 1)
-    assert load_model(run).chat_format.switch is None
+    loaded = load_model(run)
+    assert loaded.chat_format.switch is None
+    assert sampling_for(loaded, Sampling(), []).max_new_tokens == (2048 if thought else 256)
+    assert sampling_for(loaded, Sampling(max_new_tokens=9), ["--max_new_tokens=9"]).max_new_tokens == 9
 
 
 def test_an_adapter_resumes_with_its_template_and_keeps_its_bases_sampling(tmp_path, base_model):

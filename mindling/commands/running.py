@@ -51,4 +51,5 @@ class LoadingOptions(RunningOptions):
 def sampling_for(loaded: "LoadedModel", flags: Sampling, args: Sequence[str]) -> Sampling:
     """The model's own settings hold, but for those whose flags are among `args`."""
     given = {arg.partition("=")[0].removeprefix("--").replace("-", "_") for arg in args if arg.startswith("--")}
-    return replace(flags, **{name: getattr(loaded.sampling, name) for name in SHARED_SETTINGS if name not in given})
+    own, names = loaded.sampling, (*SHARED_SETTINGS, "max_new_tokens")
+    return replace(flags, **{name: getattr(own, name) for name in names if name not in given})

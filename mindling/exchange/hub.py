@@ -33,7 +33,7 @@ CARD = "README.md"
 PUBLIC_FACTS = (
     *("stage", "steps", "last_step", "tokens", "averaged", "held_out", "figures", "verdict"),
     *("optimizer", "learning_rate", "max_seq_len", "rope_scaling_factor", "lora_rank"),
-    *("chats", "fixed_answers", "base_context", "base_fingerprint"),
+    *("chats", "fixed_answers", "mostly_thinks", "base_context", "base_fingerprint"),
 )
 
 

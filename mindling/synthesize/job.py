@@ -11,12 +11,12 @@ from mindling.synthesize.checks import language_of, plain, terms_of
 from mindling.synthesize.sources import Fact, Material
 from mindling.synthesize.tasks import LINES_A_REPLY, PROMPTS, OffTopic, Questioning, Rewording, Task
 from mindling.text import counted
+from mindling.train.answers.fixed import GREETING, OFF_TOPIC
 
 # These hold within a third for the usual teachers, in English and in Chinese.
 BYTES_A_TOKEN, TOKENS_A_REPLY = 3.6, 130
 # With fewer wordings than this, a fact needs them all for training.
 FEWEST_TO_HOLD_OUT = 4
-GREETING, OFF_TOPIC = "greetings", "off-topic questions"
 
 
 @dataclass(frozen=True)

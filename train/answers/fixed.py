@@ -97,7 +97,8 @@ def with_answer_facts(said_to_be_fixed: bool | None, facts: DataFacts, reader: R
         facts,
         has_fixed_answers=taught.has_fixed_answers,
         answers_repeat=taught.answers_repeat,
-        questions_may_vary=2 * varying > len(taught.questions),
+        # Where an answer has only one question, that may differ from the next answer's by a single word.
+        questions_may_vary=taught.answers_repeat and 2 * varying > len(taught.questions),
     )
 
 

@@ -65,7 +65,9 @@ class Quiz:
 
     @property
     def facts(self) -> Mapping[str, object]:
-        return {"fixed_answers": True} if self.taught.has_fixed_answers else {}
+        thoughts = [question.answer.startswith("<think>") for question in self.taught.questions]
+        facts = {"fixed_answers": self.taught.has_fixed_answers, "mostly_thinks": 2 * sum(thoughts) > len(thoughts)}
+        return {name: True for name, holds in facts.items() if holds}
 
     def take(self, model: GPT, tokenizer: Tokenizer, seconds: float) -> Marks:
         """Under a time limit, each part gets an equal share of what the parts before it have left."""
