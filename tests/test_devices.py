@@ -52,7 +52,7 @@ def machine(monkeypatch, tmp_path):
         ({"smi": "RTX 4090, 8.9, 580.95", "cuda": "13.0", "offered": "cuda", "kernels": CUDA_13}, "cuda", "float16"),
         ({"smi": "GTX 1080, 6.1, 550.54", "cuda": "12.6", "offered": "cuda", "kernels": CUDA_12_6}, "cuda", "float16"),
         ({"offered": "cuda", "kernels": ["gfx1100"]}, "cuda", "float16"),
-        ({"offered": "mps"}, "mps", "float32"),
+        ({"offered": "mps"}, "mps", "bfloat16"),
         ({"offered": "xpu"}, "xpu", "bfloat16"),
     ],
 )

@@ -15,8 +15,8 @@ from mindling.train.options.groups import PrecisionOptions
 MIXED_PRECISION = {"float16": "fp16", "bfloat16": "bf16", "float32": "no"}
 FALLBACK_SCALE = 1024.0
 # Every CUDA card has float16. Intel's cards may lack the float64 that the loss scaler uses, and bfloat16 needs no
-# scaler. On Apple's GPUs, half precision depends on the version of macOS.
-SUITED_DTYPES = {"cuda": "float16", "xpu": "bfloat16", "mps": "float32", "cpu": "float32"}
+# scaler. torch uses Apple's GPUs from macOS 14 on, and that is the version that brought them bfloat16.
+SUITED_DTYPES = {"cuda": "float16", "xpu": "bfloat16", "mps": "bfloat16", "cpu": "float32"}
 # In a narrower model, the matrix products are too small a part of the work to repay converting for them.
 NARROWEST_FOR_CPU_BF16 = 96
 
