@@ -17,8 +17,8 @@ NO_SIZE = {"batch_size": None, "accumulation_steps": None}
 def test_a_new_flag_cannot_change_on_resume_unless_it_is_allowed_to():
     """Each of these goes into a checkpoint's identity. If a new flag is harmless, add it to MAY_CHANGE_ON_RESUME."""
     examples = {"seed", "max_seq_len", "batch_size", "text_key", "columns", "data_weights", "fresh_windows"}
-    examples |= {"prompt_noise"}
-    state = {"optimizer", "lora_rank", "lora_alpha", "lora_targets", "rope_scaling_factor", "preset"}
+    examples |= {"packing", "prompt_noise"}
+    state = {"optimizer", "lora_rank", "lora_alpha", "lora_targets", "rope_scaling_factor", "preset", "architecture"}
     assert {*examples, *state, *SHAPE_FLAGS, *EXPERT_FLAGS} == KEPT_ON_RESUME
 
 

@@ -66,7 +66,8 @@ def test_nothing_jumps_from_10_kb_to_10_gb(device):
     recipes = [pretraining(size, device) for size in sizes]
     for size, before, after in zip(sizes, recipes, recipes[1:], strict=False):
         assert work(after, 1.02 * size) < 1.8 * work(before, size)  # The first step of the shapes is the largest.
-        assert 0.7 < after.learning_rate / before.learning_rate < 1.4
+        if after.architecture == before.architecture:
+            assert 0.7 < after.learning_rate / before.learning_rate < 1.4
         assert (after.optimizer, after.schedule) == ("muon", "flat")
         assert after.shape.head_size % 16 == 0 and after.shape.hidden_size % 32 == 0
 
@@ -121,6 +122,7 @@ def test_the_minimind_recipe_is_the_standard_one_on_any_data(size):
     standard |= {"schedule": "cosine", "warmup_fraction": 0.1, "final_lr_fraction": 0.1, "epochs": 1}
     standard |= {"batch_size": 16, "accumulation_steps": 4, "max_seq_len": 512, "embedding_lr_factor": 1}
     standard |= dict.fromkeys(["dropout", "token_splitting", "embedding_decay", "zero_init", "fresh_windows"], 0)
+    standard |= {"architecture": "standard", "normuon": False, "packing": False}
     assert {name: recipe.settings()[name] for name in standard} == standard
     assert chosen("--config", "minimind", size=size, processes=2).micro_batches == 4
 
@@ -155,6 +157,19 @@ def test_another_optimizer_brings_its_own_rate_and_keeps_the_model_and_the_sched
     plain, adamw = pretraining(1e6), pretraining(1e6, optimizer="adamw")
     assert (adamw.shape, adamw.epochs, adamw.schedule, adamw.learning_rate) == (plain.shape, plain.epochs, "flat", 1e-3)
     assert chosen(can_use_muon=False).optimizer == "adamw"
+
+
+def test_few_passes_get_the_normed_architecture_unless_a_preset_names_the_shape():
+    few, many = (pretraining(3e6, epochs=epochs) for epochs in (1, 25))
+    assert (few.architecture, few.normuon, few.shape.family, few.shape.head_size) == ("normed", True, "Qwen3", 32)
+    assert (many.architecture, many.normuon, many.shape.tie_word_embeddings) == ("standard", False, True)
+    assert pretraining(1e9, preset="26m").shape == PRESETS["26m"]
+    assert chosen(size=1e9, can_use_muon=False).architecture == "standard"
+
+
+@pytest.mark.parametrize(("size", "compiles"), [(1e5, False), (1e8, True)])
+def test_a_mac_compiles_a_long_run(size, compiles):
+    assert pretraining(size, "mps").compile is compiles
 
 
 def test_a_later_config_wins_and_a_flag_wins_over_all():

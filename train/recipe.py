@@ -22,6 +22,7 @@ from mindling.train.options.length import Length
 Value = TypeVar("Value")
 GIVEN = "As given."
 STANDARD_REASON = "As in the standard recipe."
+FASTER = "These learn more from each token than the standard ones."
 INHERITED = "As in the run that made --model."
 
 
@@ -30,6 +31,7 @@ class Recipe(Length):
     """Each field is named after its flag, and docs/options.md says what it means."""
 
     shape: ModelConfig
+    architecture: str
     max_seq_len: int
     val_fraction: float
     batch_size: int
@@ -43,6 +45,7 @@ class Recipe(Length):
     beta2: float
     eps: float
     muon_momentum: float
+    normuon: bool
     zero_init: bool
     schedule: str
     warmup_fraction: float
@@ -53,6 +56,7 @@ class Recipe(Length):
     embedding_decay: float
     dropout: float
     token_splitting: float
+    packing: bool
     fresh_windows: bool
     prompt_noise: float
     dtype: str
@@ -89,6 +93,7 @@ def begin(
     draft = Draft(options, named | dict(kept or {}), data, machine, origin, time)
     work = _work(draft)  # 1
     draft.shape = _shape(draft, work)  # 2
+    _architecture(draft, work)
     _context(draft)  # 3
     _passes(draft, work)  # 4
     _held_out_share(draft)  # 5
@@ -152,6 +157,10 @@ class Draft:
     def is_from_elsewhere(self) -> bool:
         """Such a model has read far more than this run will, so the run must above all do it no harm."""
         return self.fits_text and self.origin.shape is not None and not self.origin.recipe
+
+    @property
+    def is_normed(self) -> bool:
+        return bool(self.values["architecture"] == "normed")
 
     def inherited(self, name: str) -> Any:
         return self.origin.recipe.get(name) if self.fits_text else None
@@ -242,6 +251,10 @@ TOKENS_A_WEIGHT = 10
 MANY_PASSES = 20
 # With more weights than this for each token of the text, it would only recite.
 MOST_WEIGHTS_A_TOKEN = 20
+# The normed architecture won in one pass, and lost in 25. Where between them it turns has not been measured.
+MOST_NORMED_PASSES = 6
+# The standard base of a million is for far longer contexts. In a short one, most of its pairs hardly turn.
+NORMED_ROPE_THETA = 1e4
 
 
 def _shape(draft: Draft, work: float) -> ModelConfig:
@@ -278,6 +291,36 @@ def largest_shape(options: PretrainOptions, vocab_size: int | None) -> ModelConf
     """What a new model would be on endless text. Flags that fit no shape are refused here, before any is read."""
     origin = Origin(vocab_size=vocab_size)
     return _ladder(Draft(options, {}, DataFacts(bytes=1e12), MachineKind(), origin, time=None))[-1][1]
+
+
+def _architecture(draft: Draft, work: float) -> None:
+    """It changes none of the work for a token, so the size of the model does not depend on it."""
+    passes = _planned_tokens(draft, draft.shape, work) / text_tokens(draft.data, draft.shape)
+    if not draft.machine.can_use_muon:
+        draft.set("architecture", "standard", "DeepSpeed cuts up the embedding, which norming would need whole.")
+    elif draft.origin.shape is not None:
+        draft.set("architecture", draft.inherited("architecture") or "standard", "As --model has it.")
+    elif "preset" in draft.given:
+        draft.set("architecture", "standard", f"As in --preset {draft.given['preset']}.")
+    elif draft.fits_text and passes <= MOST_NORMED_PASSES:
+        draft.set("architecture", "normed", FASTER)
+    elif draft.fits_text:
+        draft.set("architecture", "standard", "In so many passes, the faster one would learn the text by heart.")
+    else:
+        draft.set("architecture", "standard", STANDARD_REASON)
+    if draft.is_normed and draft.origin.shape is None:
+        draft.shape = _normed_shape(draft)
+    draft.set("packing", draft.is_normed, FASTER if draft.is_normed else "")
+
+
+def _normed_shape(draft: Draft) -> ModelConfig:
+    shape = replace(draft.shape, tie_word_embeddings=False, qk_norm=True, rope_theta=NORMED_ROPE_THETA)
+    has_given_heads = draft.given.keys() & {"preset", "num_attention_heads", "num_key_value_heads"}
+    if has_given_heads or shape.hidden_size >= 256 or shape.hidden_size % 32:
+        return shape
+    # One head is spent on the previous token, so a narrow model gets more of them, of 32 numbers each.
+    heads = shape.hidden_size // 32
+    return replace(shape, num_attention_heads=heads, num_key_value_heads=heads)
 
 
 def _is_filled(draft: Draft, shape: ModelConfig) -> bool:
@@ -480,6 +523,8 @@ def _optimizer_and_schedule(draft: Draft) -> None:
     is_muon = optimizer == "muon"
     reason = "This suits Muon." if is_muon else STANDARD_REASON
     draft.set("beta1", 0.8 if is_muon else 0.9, reason)
+    is_refined = is_muon and draft.is_normed
+    draft.set("normuon", is_refined, FASTER if is_refined else "")
     is_new = draft.origin.shape is None
     draft.set("zero_init", is_muon and is_new, reason if is_new else "")
 
@@ -598,8 +643,11 @@ def _rates(draft: Draft, updates: float) -> float:
 
     optimizer, width = draft.values["optimizer"], draft.shape.hidden_size
     if optimizer == "muon":
-        # The embedding is the output layer too, and a step of the same size moves a wider model's logits further.
-        factor = round(2 * min(1.0, TUNED_WIDTH / width), 2)
+        # In the output layer, a step of the same size moves a wider model's logits further.
+        if draft.is_normed:
+            factor = round(0.7 * min(1.0, math.sqrt(128 / width)), 2)
+        else:  # That layer is the embedding too, which needs a higher rate.
+            factor = round(2 * min(1.0, TUNED_WIDTH / width), 2)
         draft.set("embedding_lr_factor", factor, "A wider model's embedding needs a lower rate.")
         # One update for every 40 of the width, within 2% and 20% of the run.
         warmup = round(min(0.2, max(0.02, width / 40 / max(updates, 1))), 3)
@@ -635,6 +683,9 @@ def _learning_rate(draft: Draft, updates: float) -> tuple[float, str]:
         if share < 1:
             return _rounded(rate), "Lower than in the run that made --model, since this one is shorter."
         return rate, INHERITED
+    if optimizer == "muon" and draft.is_normed:
+        # Its first weights are larger, and QK-norm keeps it stable, so it bears a high rate for longer.
+        return _rounded(1.4 * usual * _relative_length(updates) ** -0.15), "A longer run takes a lower rate."
     if optimizer == "muon":
         # A short run has to hurry. One that is ten times as long takes half the rate.
         return _rounded(1.2 * usual * _relative_length(updates) ** -0.3), "A longer run takes a lower rate."
@@ -683,7 +734,8 @@ def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: 
     draft.set("embedding_decay", embedding_decay, decay_reason if embedding_decay else "")
     reason = f"The model will read {share_or_times(passes, 'the text')}, so each pass has to look a little different."
     draft.set("token_splitting", splitting, reason if splitting else "")
-    draft.set("fresh_windows", passes > 2, reason if passes > 2 else "")
+    needs_new_cuts = passes > 2 and not draft.values["packing"]  # Packing makes new ones anyway.
+    draft.set("fresh_windows", needs_new_cuts, reason if needs_new_cuts else "")
     draft.set("dropout", dropout, reason if dropout else "")
 
 
@@ -715,6 +767,9 @@ def _repays_compiling(draft: Draft, updates: float) -> bool:
     seconds = draft.time.seconds if draft.time else math.inf
     if draft.machine.device == "cuda":
         return seconds >= LONG_SECONDS and updates >= LONG_CUDA_UPDATES and tokens >= LONG_CUDA_TOKENS
+    if draft.machine.device == "mps":  # torch's compiler for it is young, so the run's own check has the last word.
+        is_much_work = tokens * cost_of_a_token(shape) >= BUDGET_FACTORS["mps"] * LONG_CPU_OPERATIONS
+        return seconds >= LONG_SECONDS and is_much_work
     # A deep model takes longer to compile. A wide one is nearly all matrix products, which get no faster.
     harder = max(1, shape.hidden_size / 256) ** 2 * max(1, shape.num_hidden_layers / 8)
     is_long = seconds >= harder * LONG_SECONDS and tokens * cost_of_a_token(shape) >= harder * LONG_CPU_OPERATIONS

@@ -155,6 +155,10 @@ def refuse_unsupported_zero(options: TrainOptions) -> None:
         raise MindlingError(
             f"--optimizer {options.optimizer} needs whole matrices, which ZeRO-2 cuts up. Use adamw, or multi_gpu.yaml."
         )
+    if getattr(options, "architecture", None) == "normed":
+        raise MindlingError(
+            "--architecture normed needs the whole embedding, which ZeRO-2 cuts up. Use multi_gpu.yaml."
+        )
     if not is_deepspeed_available():
         raise MindlingError("DeepSpeed is not installed. Run `pip install deepspeed`.")
 

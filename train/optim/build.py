@@ -9,14 +9,18 @@ from mindling.model.gpt import GPT
 from mindling.train.optim.adafactor import Adafactor
 from mindling.train.optim.lion import Lion
 from mindling.train.optim.muon import Muon
+from mindling.train.optim.normed import EMBEDDING_RATE_FACTOR, norm_embedding
+from mindling.train.optim.normuon import NorMuon
 from mindling.train.recipe import Recipe
 
 
 def build_optimizer(model: GPT, recipe: Recipe) -> Optimizer:
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     in_blocks = {name for name, weight in trained.items() if name.startswith("layers.") and weight.ndim == 2}
+    normed = trained.keys() & {"embed_tokens.weight"} if recipe.architecture == "normed" else set()
+    outer = trained.keys() - in_blocks - normed
     # Decay would pull the norms' weights toward zero, where they mean nothing.
-    decayed = {name for name in trained.keys() - in_blocks if recipe.embedding_decay and trained[name].ndim == 2}
+    decayed = {name for name in outer if recipe.embedding_decay and trained[name].ndim == 2}
     outer_rate = recipe.learning_rate * recipe.embedding_lr_factor
     groups: list[dict[str, Any]] = [
         {
@@ -28,12 +32,15 @@ def build_optimizer(model: GPT, recipe: Recipe) -> Optimizer:
         }
         for names, rate, decay in (
             (in_blocks, recipe.learning_rate, recipe.weight_decay),
-            (trained.keys() - in_blocks - decayed, outer_rate, 0.0),
+            (outer - decayed, outer_rate, 0.0),
             (decayed, outer_rate, recipe.embedding_decay),
+            (normed, outer_rate * EMBEDDING_RATE_FACTOR, 0.0),
         )
         if names
     ]
     optimizer = _optimizer(groups, recipe)
+    if normed:
+        optimizer.register_step_post_hook(lambda *_: norm_embedding(model))
     if model.device.type == "mps":
         # Apple's fused kernels take no word of an overflow, so there the loss scaler skips the step itself.
         vars(optimizer)["_step_supports_amp_scaling"] = False
@@ -49,7 +56,8 @@ def _optimizer(groups: list[dict[str, Any]], recipe: Recipe) -> Optimizer:
             return torch.optim.AdamW(groups, betas=betas, eps=recipe.eps, fused=True)
         case "muon":
             settings = {"betas": betas, "eps": recipe.eps, "momentum": recipe.muon_momentum, "foreach": True}
-            return Muon(groups, settings, cpu_dtype=torch.bfloat16 if recipe.dtype == "bfloat16" else torch.float32)
+            kind = NorMuon if recipe.normuon else Muon
+            return kind(groups, settings, cpu_dtype=torch.bfloat16 if recipe.dtype == "bfloat16" else torch.float32)
         case "lion":
             return Lion(groups, {"betas": betas, "foreach": True})
         case "adafactor":

@@ -5,6 +5,7 @@ that the rare ones are learned too. That suits the blocks' matrices. The embeddi
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from mindling.train.optim.batched import BatchedOptimizer
+
+# A Newton-Schulz step turns each singular value s into a s + b s^3 + c s^5. These are its (a, b, c).
+Polynomial = tuple[float, float, float]
+# Keller Jordan's, which lift small values quickly and keep large ones near 1.
+JORDAN: Sequence[Polynomial] = [(3.4445, -4.7750, 2.0315)] * 5
 
 
 class Muon(BatchedOptimizer):
@@ -32,12 +38,14 @@ class Muon(BatchedOptimizer):
             self._step_adamw(group, weights, gradients)
 
     def _step_matrices(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> None:
+        directions = orthogonalise_each(self._momenta_ahead(group, weights, gradients), self.cpu_dtype)
+        self.descend(weights, directions, group["lr"], group["weight_decay"])
+
+    def _momenta_ahead(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
         momenta = self.state_of(weights, "momentum")
         self.update_averages(momenta, gradients, group["momentum"])
         # Nesterov's look-ahead: what the momentum would be after one more gradient like this.
-        ahead = list(torch._foreach_lerp(gradients, momenta, group["momentum"]))
-        directions = orthogonalise_each(ahead, self.cpu_dtype)
-        self.descend(weights, directions, group["lr"], group["weight_decay"])
+        return list(torch._foreach_lerp(gradients, momenta, group["momentum"]))
 
     def _step_adamw(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> None:
         for weight in weights:
@@ -82,17 +90,17 @@ def orthogonalise_each(matrices: list[Tensor], cpu_dtype: torch.dtype = torch.fl
     return [results[index] for index in range(len(matrices))]
 
 
-def orthogonalise(matrices: Tensor, cpu_dtype: torch.dtype = torch.float32) -> Tensor:
-    """Bring all singular values of each matrix near 1, with five Newton-Schulz steps: (matrices, rows, columns)."""
+def orthogonalise(
+    matrices: Tensor, cpu_dtype: torch.dtype = torch.float32, steps: Sequence[Polynomial] = JORDAN
+) -> Tensor:
+    """Bring all singular values of each matrix near 1, with Newton-Schulz steps: (matrices, rows, columns)."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT, cpu_dtype).mT
+        return orthogonalise(matrices.mT, cpu_dtype, steps).mT
     x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)  # Now none is above 1.
     x = x.to(cpu_dtype if x.is_cpu else _fastest_dtype(x.device))
-    for _ in range(5):
-        # Each singular value s becomes 3.4445 s - 4.7750 s^3 + 2.0315 s^5. These are Keller Jordan's coefficients,
-        # which lift small values quickly and keep large ones near 1.
+    for a, b, c in steps:
         gram = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.type_as(matrices)
 
 

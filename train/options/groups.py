@@ -125,11 +125,11 @@ class OptimizerOptions(Bounded):
     learning_rate: Positive | None = None
     """The peak rate. For AdamW on 26m: 1e-3 in pretraining, 1e-4 in SFT, 2e-5 in DPO and GRPO; tenfold with LoRA."""
     embedding_lr_factor: Positive | None = None
-    """The rate of embeddings and norms, as a multiple of learning_rate."""
+    """The rate of the embedding, output layer and norms, as a multiple of learning_rate."""
     weight_decay: NonNegative | None = None
     """For the blocks' matrices. Norms have none. The standard is 0.1, and pretraining suits it to the text."""
     embedding_decay: NonNegative | None = None
-    """The weight decay of the embedding."""
+    """The weight decay of the output layer, and of an embedding that is not normed."""
     dropout: ShareBelowOne | None = None
     """In training, set this share of each block's outputs to zero at random. The saved model has no dropout."""
     beta1: ShareBelowOne | None = None
@@ -140,6 +140,8 @@ class OptimizerOptions(Bounded):
     """Keeps AdamW's division finite. By default 1e-8."""
     muon_momentum: ShareBelowOne | None = None
     """How slowly Muon's momentum changes. By default from 0.85 in a short run to 0.95 in a long one."""
+    normuon: bool | None = None
+    """Refine Muon with NorMuon, Polar Express and cautious weight decay. By default, with --architecture normed."""
     grad_clip: Positive = 1.0
     """The largest norm that an update's gradient may have."""
     router_aux_loss_coef: NonNegative = 0.01

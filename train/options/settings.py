@@ -72,7 +72,8 @@ def options_from(kind: type[Options], flags: dict[str, Any]) -> Options:
     config_file, from_recipes = read_configs(kind, flags.get("config", ()))
     spells_a_shape = "preset" in config_file or config_file.keys() >= set(SHAPE_FLAGS)
     if spells_a_shape and "preset" in flags and flags["preset"] != config_file.get("preset"):
-        config_file = {key: config_file[key] for key in config_file if key not in SHAPE_FLAGS + EXPERT_FLAGS}
+        of_the_shape = (*SHAPE_FLAGS, *EXPERT_FLAGS, "architecture")
+        config_file = {key: config_file[key] for key in config_file if key not in of_the_shape}
     saved = _resumed_settings(kind, config_file | flags) if (config_file | flags).get("resume") else {}
     # A built-in recipe has had its say when the run began. Another optimizer is let through, to be refused by name.
     config_file = {

@@ -79,6 +79,8 @@ class PretrainOptions(TrainOptions):
 
     preset: Literal["tiny", "26m", "64m", "104m", "198m"] | None = None
     """The model's shape. By default one that suits the text, up to 26m. 198m has experts."""
+    architecture: Literal["normed", "standard"] | None = None
+    """normed has its own output layer, QK-norm and a normed embedding, for up to 6 passes over a text."""
     hidden_size: int | None = None
     """The width. Like the flags below, it overrides the chosen shape or the preset."""
     num_hidden_layers: int | None = None
@@ -97,8 +99,10 @@ class PretrainOptions(TrainOptions):
     """How many of them each token goes to. By default 1."""
     zero_init: bool | None = None
     """Start each block's output projections at zero. By default, with Muon."""
+    packing: bool | None = None
+    """Lay the texts end to end in full rows, with no padding. By default, with --architecture normed."""
     fresh_windows: bool | None = None
-    """Cut long texts at other places in each epoch. By default, in a run of over two passes."""
+    """Cut long texts at other places in each epoch. By default, in a run of over two passes without packing."""
     token_splitting: ShareBelowOne | None = None
     """The chance that a token is trained as the two that it was merged from, in all but the end of the run."""
 

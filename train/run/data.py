@@ -245,6 +245,7 @@ class RunData:
             pin_memory,
             recipe.fresh_windows,
             recipe.prompt_noise,
+            recipe.packing,
         )
         on_cpu, threads = processes.device.type == "cpu", recipe.num_workers
         small = self.reader.blocks.total_bytes < SMALLEST_DATA_FOR_WORKERS

@@ -10,6 +10,7 @@ from mindling.manifest import STATE
 from mindling.model.config import ModelConfig
 from mindling.text import counted, share_or_times
 from mindling.train.checkpoint.files import read_state
+from mindling.train.optim.normed import is_normed
 from mindling.train.options.facts import Origin
 from mindling.train.options.settings import saved_settings
 from mindling.train.progress import ResumeState
@@ -36,6 +37,8 @@ class Predecessor:
             return cls()
         record = stages[-1]
         recipe = {name: record[name] for name in ("optimizer", "learning_rate", "max_seq_len") if record.get(name)}
+        if is_normed(initial.loaded.model):
+            recipe["architecture"] = "normed"
         tokens = sum(stage.get("tokens", 0) for stage in stages)
         checkpoint = _checkpoint_of(initial.loaded.folder) if record is initial.stages[-1] else None
         if checkpoint is None:

@@ -42,6 +42,7 @@ MAY_CHANGE = (INPUTS["val_path"], CODE, ASKED_BATCH_SIZE, ORDER, READER_VERSION)
 FILES_RECORDED, ROWS_ASKED = 10, 200
 # What a run had, if it began before these flags existed.
 UNSET: dict[str, Any] = {"--columns": [], "--data_weights": [], "--rope_scaling_factor": None, "--fresh_windows": False}
+UNSET |= {"--architecture": "standard", "--packing": False}
 UNSET |= {"--prompt_noise": 0.0} | {f"--{name}": None for name in EXPERT_FLAGS}
 
 

@@ -18,6 +18,7 @@ from mindling.tokenizer.chat import ChatFormat
 from mindling.train.data.rows.reader import Reader
 from mindling.train.data.rows.vocabulary import train_tokenizer
 from mindling.train.hardware.processes import on_first_process
+from mindling.train.optim.normed import is_normed, set_first_weights
 from mindling.train.options import DistillOptions, PretrainOptions, TrainOptions, TuneOptions
 from mindling.train.recipe import Recipe, largest_shape
 
@@ -48,6 +49,8 @@ def model_to_pretrain(options: PretrainOptions) -> InitialModel:
     if options.model is None:
         return new_model(options, Tokenizer.load(options.tokenizer) if options.tokenizer else None)
     loaded = load_base(options)
+    if options.architecture == "normed" and not is_normed(loaded.model):
+        raise MindlingError("--model has no normed embedding, and norming it would wreck it. Leave out --architecture.")
     names = (*SHAPE_FLAGS[:-1], *EXPERT_FLAGS)
     preset = {name: getattr(PRESETS[options.preset], name) for name in names} if options.preset else {}
     for name, value in (preset | options.shape_flags).items():
@@ -155,6 +158,8 @@ def new_model(options: PretrainOptions, tokenizer: Tokenizer | None) -> InitialM
 
     def build(tokenizer: Tokenizer, recipe: Recipe) -> GPT:
         model = GPT(replace(recipe.shape, vocab_size=tokenizer.vocab_size))
+        if recipe.architecture == "normed":
+            set_first_weights(model)
         if recipe.zero_init:
             model.zero_output_projections()
         return model

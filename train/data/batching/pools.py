@@ -48,6 +48,7 @@ class BatchMaker:
     pin_memory: bool = False
     fresh_windows: bool = False
     prompt_noise: float = 0.0
+    packing: bool = False
 
     @property
     def pool_bytes(self) -> int:
@@ -87,7 +88,9 @@ class BatchMaker:
     def _encode(self, pool: Pool, seed: tuple[int, ...], items: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """A whole pool's records become examples here, with one item for each entry of --data_path."""
         entries, examples, encode = sorted(set(items["entry"])), list[list[Example]](), self.reader.format.encode
-        if self.fresh_windows and isinstance(self.reader.format, Documents):
+        if self.packing and isinstance(self.reader.format, Documents):
+            encode = partial(self.reader.format.encode_packed, random=seeded(*seed, 1))
+        elif self.fresh_windows and isinstance(self.reader.format, Documents):
             encode = partial(self.reader.format.encode, random=seeded(*seed, 1))
         for entry in entries:
             records = [record for record, its in zip(items["record"], items["entry"], strict=True) if its == entry]

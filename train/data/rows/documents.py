@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mindling.tokenizer.bpe import WORD_END, Tokenizer
 from mindling.tokenizer.turns import Message
@@ -114,25 +115,32 @@ class Documents(ByColumns[list[str]]):
         random: np.random.RandomState | None = None,
     ) -> Encoded:
         """With `random`, a long text's first window is shorter by chance, so that the cuts fall elsewhere each time."""
-        snippet_ids = iter(tokenizer.encode_batch([snippet for record in records for snippet in record]))
-        start, end = tokenizer.start_id, tokenizer.end_id
         trained = np.arange(max_seq_len) > 0
         encoded = Encoded()
-        for record in records:
-            joined: list[int] = []
-            for _ in record:
-                joined += [start, *next(snippet_ids), end]
-            if isinstance(record, Piece):
-                # The first id is never predicted, so after a cut it is the last one of the piece before.
-                joined[:1] = tokenizer.encode(record.before)[-1:] or [start]
-                joined = joined if record.ends else joined[:-1]
-            ids = np.array(joined, dtype=np.int32)
+        for ids in _ids_of(records, tokenizer):
             encoded.split += len(ids) > max_seq_len
             shift = int(random.randint(max_seq_len - 1)) if random and len(ids) > max_seq_len else 0
             # A window begins with the last id of the one before, so that every id is predicted exactly once.
             for first in range(-shift, len(ids) - 1, max_seq_len - 1):
                 window = ids[max(first, 0) : first + max_seq_len]
                 encoded.examples.append((Tokens(window, trained[: len(window)]),))
+        return encoded
+
+    def encode_packed(
+        self, records: Sequence[list[str]], tokenizer: Tokenizer, max_seq_len: int, random: np.random.RandomState
+    ) -> Encoded:
+        """The texts end to end in a random order, cut into full rows. So nothing is padded, and every micro-batch is a
+        fair sample of the data, where one of equal lengths may hold nothing but stubs.
+        """
+        texts = _ids_of(records, tokenizer)
+        encoded = Encoded(split=sum(len(ids) > max_seq_len for ids in texts))
+        first, *others = (texts[index] for index in random.permutation(len(texts)))
+        # A piece from the middle of a text begins with an id that belongs to the piece before it.
+        joined = np.concatenate([first, *(ids if ids[0] == tokenizer.start_id else ids[1:] for ids in others)])
+        trained = np.arange(max_seq_len + 1) > 0
+        for start in range(0, len(joined) - 1, max_seq_len):
+            window = joined[start : start + max_seq_len + 1]  # The last id is only a target, and takes no position.
+            encoded.examples.append((Tokens(window, trained[: len(window)]),))
         return encoded
 
     def _take_text(self, fields: Fields) -> str:
@@ -154,6 +162,22 @@ class Documents(ByColumns[list[str]]):
             else:
                 parts.append(require_text(value, repr(key)))
         return "\n".join(filter(None, parts))
+
+
+def _ids_of(records: Sequence[list[str]], tokenizer: Tokenizer) -> list[NDArray[np.int32]]:
+    snippet_ids = iter(tokenizer.encode_batch([snippet for record in records for snippet in record]))
+    start, end = tokenizer.start_id, tokenizer.end_id
+    texts = []
+    for record in records:
+        joined: list[int] = []
+        for _ in record:
+            joined += [start, *next(snippet_ids), end]
+        if isinstance(record, Piece):
+            # The first id is never predicted, so after a cut it is the last one of the piece before.
+            joined[:1] = tokenizer.encode(record.before)[-1:] or [start]
+            joined = joined if record.ends else joined[:-1]
+        texts.append(np.array(joined, dtype=np.int32))
+    return texts
 
 
 def _as_prose(messages: Sequence[Message]) -> str:

@@ -1,0 +1,149 @@
+"""Mindling against nanochat: the same text, tokenizer, depth and width, once through on one thread.
+
+Each call trains one contestant and prints its line of the table. The clock is the processor time of the updates,
+without compiling, so other programs on the machine change it little.
+"""
+
+import json
+import math
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor
+
+from benchmarks import ours
+from mindling.model.folder import load_model
+from mindling.tokenizer.bpe import Tokenizer
+from mindling.train.data.files.blocks import seeded
+from mindling.train.data.rows.documents import Documents
+from mindling.train.data.rows.reader import Reader
+from mindling.train.hardware import cpu
+from mindling.train.options.data import DataOptions
+
+POSITIONS, VOCABULARY, HELD_OUT_TOKENS = 256, 2048, 150_000
+# Runs inside Mindling's process, and adds up the processor time of its loop. Evaluating and compiling are outside.
+CLOCK = """import atexit, sys, time; from mindling.train.loop import TrainingLoop as Loop
+spent, untimed = [], Loop.learn_from_next_batch
+def timed(loop):
+    began = time.process_time(); result = untimed(loop); spent.append(time.process_time() - began); return result
+Loop.learn_from_next_batch = timed
+atexit.register(lambda: print("Processor seconds:", sum(spent), file=sys.stderr))"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    data_path: tuple[str, ...]
+    """Real text."""
+    contestant: Literal["mindling", "nanochat"] = "mindling"
+    """To race another version of Mindling, put its checkout first in PYTHONPATH."""
+    nanochat: Path = Path("nanochat")
+    """A checkout of karpathy/nanochat."""
+    work_dir: Path = Path("runs/nanochat-race")
+    """For the prepared text and the runs. Use a new one for other data."""
+    tokens: int = 3_000_000
+    width: int = 128
+    layers: int = 4
+    seed: int = 0
+    flags: str = ""
+    """More flags for `mindling pretrain`."""
+    rate_scale: float = 0.5
+    """The share of its own rates that nanochat gets. A half did better than a quarter, and than all."""
+
+
+def prepare(options: Options) -> Path:
+    """Whole documents at random: some to hold out, and as many others as make up the tokens."""
+    folder = options.work_dir / f"text-{options.tokens}"
+    if not (folder / "train.jsonl").exists():
+        reader = Reader.open(options.data_path, Documents(), DataOptions())
+        texts = sorted({" ".join(record) for record in reader.sample(5 * (options.tokens + HELD_OUT_TOKENS))})
+        texts = [texts[index] for index in seeded(0).permutation(len(texts))]
+        tokenizer = Tokenizer.train(texts[len(texts) // 2 :], VOCABULARY)
+        tokenizer.save(folder)
+        ends = torch.tensor([len(ids) + 1 for ids in tokenizer.encode_batch(texts)]).cumsum(0)
+        first, last = (int((ends <= count).sum()) for count in (HELD_OUT_TOKENS, HELD_OUT_TOKENS + options.tokens))
+        # Mindling measures itself on a few training rows. The held-out ones judge it, so it must not choose by them.
+        for name, part in ("held_out", texts[:first]), ("spare", texts[-30:]), ("train", texts[first:last]):
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
+    return folder
+
+
+def documents(folder: Path, name: str) -> list[Tensor]:
+    tokenizer = Tokenizer.load(folder)
+    texts = [json.loads(line)["text"] for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
+    return [torch.tensor([tokenizer.start_id, *ids, tokenizer.end_id]) for ids in tokenizer.encode_batch(texts)]
+
+
+@torch.no_grad()
+def held_out_loss(model: Callable[[Tensor], Tensor], texts: list[Tensor], start_id: int) -> float:
+    """Each text is read in windows. The start token is given, and not predicted."""
+    total, count = 0.0, 0
+    for text in texts:
+        for first in range(0, len(text) - 2, POSITIONS - 1):
+            window = text[first : first + POSITIONS]
+            logits = model(window[None, :-1])[0]
+            total += float(F.cross_entropy(logits, window[1:], ignore_index=start_id, reduction="sum"))
+            count += int((window[1:] != start_id).sum())
+    return total / count
+
+
+def train_mindling(options: Options, folder: Path) -> tuple[Any, float]:
+    run = options.work_dir / "run"
+    files = ["--data_path", folder / "train.jsonl", "--val_path", folder / "spare.jsonl", "--tokenizer", folder]
+    shape = ["--hidden_size", options.width, "--num_hidden_layers", options.layers, "--max_seq_len", POSITIONS]
+    rest = ["--epochs", 1, "--num_threads", 1, "--dtype", "float32", "--compile", "--seed", options.seed]
+    _, said = ours.pretrain(run, [*files, *shape, *rest, *shlex.split(options.flags)], setup=f"exec({CLOCK!r})")
+    return load_model(str(run)).model, float(said.split("Processor seconds:")[1].split()[0])
+
+
+def train_nanochat(options: Options, folder: Path) -> tuple[Any, float]:
+    """Its own model and optimizer, on windows of the joined text, with Mindling's size of update and schedule."""
+    sys.path.insert(0, str(options.nanochat))
+    theirs: Any = __import__("nanochat.gpt").gpt
+    heads, scale = options.width // 64, options.rate_scale
+    model = theirs.GPT(theirs.GPTConfig(POSITIONS, VOCABULARY, options.layers, heads, heads, options.width, "L"))
+    model.init_weights()
+    optimizer = model.setup_optimizer(0.008 * scale, 0.3 * scale, 0.02 * scale, 0.0, 0.5 * scale)
+    compiled = torch.compile(model, dynamic=False)
+
+    windows = torch.cat(documents(folder, "train")).unfold(0, POSITIONS + 1, POSITIONS)
+    rows = round((1.2 * math.sqrt(options.tokens * POSITIONS / 128) + 3 * options.width) / POSITIONS)
+    batches = windows[torch.randperm(len(windows))[: len(windows) // rows * rows]].split(rows)
+    spent = []
+    for step, batch in enumerate(batches, start=1):
+        began, progress = time.process_time(), step / len(batches)
+        for group in optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * min(progress / 0.02, 0.02 + 0.98 * min(1, (1 - progress) / 0.6))
+            if group["kind"] == "muon":
+                group["momentum"] = 0.85 + 0.1 * min(1, step / 300)
+        compiled(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()).backward()
+        optimizer.step()
+        model.zero_grad()
+        spent.append(time.process_time() - began)
+    return model, sum(spent[2:]) / len(spent[2:]) * len(spent)  # The first updates compile.
+
+
+def main() -> None:
+    options = tyro.cli(Options, use_underscores=True)
+    torch.manual_seed(options.seed)
+    cpu.use_cores(1, torch.device("cpu"))
+    folder = prepare(options)
+    train = train_nanochat if options.contestant == "nanochat" else train_mindling
+    model, seconds = train(options, folder)
+    held_out, start_id = documents(folder, "held_out"), Tokenizer.load(folder).start_id
+    apart, joined = (held_out_loss(model, texts, start_id) for texts in (held_out, [torch.cat(held_out)]))
+    weights = sum(weight.numel() for weight in model.parameters())
+    print(
+        f"| {options.contestant} {options.flags} | {weights / 1e6:.2f}M | {seconds:.0f} | {apart:.3f} | {joined:.3f} |"
+    )
+
+
+if __name__ == "__main__":
+    main()
