@@ -94,6 +94,16 @@ def test_both_readmes_give_the_same_commands_and_list_every_page():
         assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links(readme))
 
 
+@pytest.mark.parametrize("chinese", sorted(ROOT.glob("docs/*.zh-CN.md")), ids=lambda page: page.name)
+def test_a_translation_has_the_sections_tables_and_commands_of_its_page(chinese):
+    def outline(page):
+        return [token.tag for token in tokens(page) if token.type in ("heading_open", "tr_open", "fence")]
+
+    english = chinese.with_name(chinese.name.replace(".zh-CN", ""))
+    assert outline(chinese) == outline(english)
+    assert [words[:3] for words in commands(chinese)] == [words[:3] for words in commands(english)]
+
+
 def test_the_python_example_runs(tmp_path, text_file, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.jsonl").write_bytes(text_file.read_bytes())

@@ -64,7 +64,7 @@ function introduce() {
   const [context, stages] = [model.context.toLocaleString("en"), model.stages.join(" → ")];
   setBoth(byId("facts"), [
     `It has ${size("en")} parameters, and sees ${context} tokens at once.${stages && ` Stages: ${stages}.`}`,
-    `它有 ${size("zh")}个参数，一次能看到 ${context} 个 token。${stages && `训练阶段：${stages}。`}`,
+    `它有 ${size("zh")}个参数，一次能看到 ${context} 个词元。${stages && `训练阶段：${stages}。`}`,
   ]);
   const offer = (text) => element("button", { textContent: text, onclick: () => say(text) });
   byId("prompts").replaceChildren(...model.sample_prompts.map(offer));
