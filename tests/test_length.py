@@ -10,7 +10,7 @@ from support import mindling, write_jsonl
 from mindling.model.folder import load_model
 from mindling.train.options.settings import saved_settings
 
-OPEN = {"max_seq_len": None, "batch_size": None, "accumulation_steps": None}
+OPEN = {"max_seq_len": None, "batch_size": None, "accumulation_steps": None, "epochs": 1}
 
 
 @pytest.fixture
