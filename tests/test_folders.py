@@ -170,7 +170,7 @@ def test_many_files_make_a_short_summary_and_a_short_record(command, tmp_path, s
     ).err
     assert "and 297 more: Markdown, a document for each file" in said
     assert "x.md: empty" in said
-    assert len(said) < 3000
+    assert len(said.partition("The recipe.")[0]) < 1500
     assert "295 more files" in (tmp_path / "run/model/training_record.json").read_text()
     assert "Finished: 4 steps" in mindling("pretrain", "--out_dir", tmp_path / "run", "--resume", "--max_steps", 4).err
 

@@ -56,6 +56,7 @@ def test_a_run_with_a_head_start_resumes_exactly_into_the_next_epoch(begun, text
 def test_with_another_batch_size_a_larger_text_is_still_mostly_new(tmp_path, command):
     data = write_jsonl(tmp_path / "text.jsonl", [{"text": text} for text in corpus(12_000, longest=20)])
     sizes = {"data_path": data, "epochs": 0.4, "accumulation_steps": 1, "max_seq_len": 32}
+    sizes["packing"] = False  # Packed rows would differ even where the text is the same.
     small = command(None, **sizes | {"batch_size": 16})[1:]
     first = pretrain(tmp_path / "a", data, *small)[1]
     second = pretrain(tmp_path / "b", data, *small, "--model", tmp_path / "a", "--batch_size", 15)[1]
@@ -71,8 +72,9 @@ def test_a_second_text_gets_a_word_on_forgetting(begun, text_file, tmp_path):
 
 
 def test_a_model_with_no_record_gets_a_tuning_rate(base_model, text_file, tmp_path):
-    said, _ = pretrain(tmp_path, text_file, "--model", base_model, "--max_steps", 1)
-    assert "would wipe out" in said and saved_settings(tmp_path)["optimizer"] == "adamw"
+    for model, run in ((base_model, tmp_path / "first"), (tmp_path / "first", tmp_path / "second")):
+        said, _ = pretrain(run, text_file, "--model", model, "--max_steps", 1)
+        assert "would wipe out" in said and saved_settings(run)["optimizer"] == "adamw"
 
 
 def test_more_time_goes_on_beyond_the_passes_that_the_run_had_chosen(tmp_path):

@@ -39,16 +39,19 @@ class Predecessor:
         recipe = {name: record[name] for name in ("optimizer", "learning_rate", "max_seq_len") if record.get(name)}
         if is_normed(initial.loaded.model):
             recipe["architecture"] = "normed"
-        tokens = sum(stage.get("tokens", 0) for stage in stages)
-        checkpoint = _checkpoint_of(initial.loaded.folder) if record is initial.stages[-1] else None
-        if checkpoint is None:
-            return cls(recipe if "learning_rate" in recipe else {}, tokens)
 
-        saved, settings = read_state(checkpoint), saved_settings(checkpoint.parent.parent)
-        state = ResumeState.from_json(saved["run"])
-        recipe |= {name: settings[name] for name in ("schedule", "val_fraction") if name in settings}
-        recipe["rows_of_an_update"] = len(state.data.lanes) * saved["identity"]["--batch_size"]
-        return cls(recipe, tokens, saved["identity"], state)
+        identity, state = {}, None
+        if record is initial.stages[-1] and (checkpoint := _checkpoint_of(initial.loaded.folder)):
+            saved, settings = read_state(checkpoint), saved_settings(checkpoint.parent.parent)
+            identity, state = saved["identity"], ResumeState.from_json(saved["run"])
+            recipe |= {name: settings[name] for name in ("schedule", "val_fraction") if name in settings}
+            recipe["rows_of_an_update"] = len(state.data.lanes) * identity["--batch_size"]
+
+        # A model from elsewhere stays one, however often Mindling has trained it since.
+        first = initial.stages[0]
+        began_here = first.get("stage") in ("pretrain", "distill") and not first.get("base_fingerprint")
+        tokens = sum(stage.get("tokens", 0) for stage in stages)
+        return cls(recipe if began_here and "learning_rate" in recipe else {}, tokens, identity, state)
 
 
 def _checkpoint_of(model: Path) -> Path | None:
