@@ -21,6 +21,7 @@ from mindling.train.hardware.processes import on_first_process
 from mindling.train.optim.normed import is_normed, set_first_weights
 from mindling.train.options import DistillOptions, PretrainOptions, TrainOptions, TuneOptions
 from mindling.train.recipe import Recipe, largest_shape
+from mindling.train.run.teacher import refuse_other_tokenizer
 
 
 @dataclass(frozen=True)
@@ -76,27 +77,13 @@ def student_of(teacher: LoadedModel, options: DistillOptions, on_chats: bool) ->
     else:
         student = model_to_pretrain(options)
     assert student.tokenizer is not None
-    if student.tokenizer.fingerprint != teacher.tokenizer.fingerprint:
-        raise MindlingError(
-            f"The student and --teacher {options.teacher} have different tokenizers, so an id means another token to "
-            "each. Leave out --model and --tokenizer to start a new student with the teacher's tokenizer, or train on "
-            "text that the teacher has written."
-        )
+    refuse_other_tokenizer(options, student.tokenizer, teacher.tokenizer)
     new_tokens = unlearned_chat_tokens(student.loaded) if student.loaded and on_chats and options.lora_rank else []
     return replace(
         student,
         build=lambda tokenizer, recipe: with_adapter(student.build(tokenizer, recipe), options, new_tokens),
         tokenizer=as_chat_tokenizer(student.tokenizer) if on_chats else student.tokenizer,
     )
-
-
-def load_teacher(options: DistillOptions) -> LoadedModel:
-    if options.teacher is None:
-        raise MindlingError("distill needs a model to learn from. Pass --teacher, such as a larger model's run.")
-    try:
-        return load_model(options.teacher)
-    except MindlingError as error:
-        raise MindlingError(str(error).replace("--model", "--teacher")) from error
 
 
 def as_chat_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
