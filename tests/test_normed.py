@@ -15,6 +15,7 @@ from updates import COUNT, MICRO_BATCHES, standard, updater_for
 
 from mindling.model import gpt
 from mindling.model.folder import load_model
+from mindling.train.augment import Augmenter
 from mindling.train.data.rows.documents import Documents, pieces_of
 from mindling.train.optim.build import build_optimizer
 from mindling.train.optim.muon import JORDAN, orthogonalise
@@ -141,6 +142,12 @@ def test_packing_fills_the_rows_and_predicts_every_token_once(tokenizer):
     records = [*([text] for text in texts), *pieces_of([book], 300)]
     rows = [row for (row,) in Documents().encode_packed(records, tokenizer, 32, np.random.RandomState(0)).examples]
     assert {len(row.ids) for row in rows[:-1]} == {33}
-    targets = [token for row in rows for token in row.ids[row.trained].tolist() if token != tokenizer.start_id]
+    targets = [token for row in rows for token in row.ids[row.trained].tolist()]
     wanted = [token for text in (*texts, book) for token in (*tokenizer.encode(text), tokenizer.end_id)]
     assert sorted(targets) == sorted(wanted)
+
+    augmenter = Augmenter(tokenizer, seed=0, dropout=0, token_splitting=0.5)
+    for row in rows[:-1]:
+        split = augmenter._split(row, np.random.default_rng(0))
+        assert split.ids.tolist() != row.ids.tolist()
+        assert split.trained.tolist() == [False, *(split.ids[1:] != tokenizer.start_id)]

@@ -39,11 +39,17 @@ class Augmenter:
         return varied
 
     def _split(self, row: Tokens, random: np.random.Generator) -> Tokens:
-        """The row keeps its length, so the shapes and the count of targets stay. The overflow is left out this time."""
-        if not row.trained[1:].all():  # In a chat, the marks of what is trained would no longer fit.
+        """The row keeps its length, so the shapes stay. The overflow is left out this time."""
+        is_start = row.ids == self.tokenizer.start_id
+        if not (row.trained | is_start)[1:].all():  # In a chat, the marks of what is trained would no longer fit.
             return row
         ids = split_tokens(row.ids, self.tokenizer.halves, self.token_splitting, random)
-        return Tokens(ids[: len(row.ids)] if random.random() < 0.5 else ids[-len(row.ids) :], row.trained)
+        trained = np.ones(len(ids), dtype=np.bool_)
+        trained[ids == self.tokenizer.start_id] = row.trained[is_start]  # A packed row holds several texts.
+        kept = slice(len(row.ids)) if random.random() < 0.5 else slice(-len(row.ids), None)
+        ids, trained = ids[kept], trained[kept]
+        trained[0] = False
+        return Tokens(ids, trained)
 
 
 def split_tokens(

@@ -134,13 +134,17 @@ class Documents(ByColumns[list[str]]):
         """
         texts = _ids_of(records, tokenizer)
         encoded = Encoded(split=sum(len(ids) > max_seq_len for ids in texts))
-        first, *others = (texts[index] for index in random.permutation(len(texts)))
+        texts = [texts[index] for index in random.permutation(len(texts))]
         # A piece from the middle of a text begins with an id that belongs to the piece before it.
-        joined = np.concatenate([first, *(ids if ids[0] == tokenizer.start_id else ids[1:] for ids in others)])
-        trained = np.arange(max_seq_len + 1) > 0
+        texts[1:] = [ids if ids[0] == tokenizer.start_id else ids[1:] for ids in texts[1:]]
+        joined = np.concatenate(texts)
+        # As without packing, the start token of a text is given, and not predicted.
+        is_target = np.concatenate([(np.arange(len(ids)) > 0) | (ids != tokenizer.start_id) for ids in texts])
         for start in range(0, len(joined) - 1, max_seq_len):
-            window = joined[start : start + max_seq_len + 1]  # The last id is only a target, and takes no position.
-            encoded.examples.append((Tokens(window, trained[: len(window)]),))
+            window = slice(start, start + max_seq_len + 1)  # The last id is only a target, and takes no position.
+            trained = is_target[window].copy()
+            trained[0] = False
+            encoded.examples.append((Tokens(joined[window], trained),))
         return encoded
 
     def _take_text(self, fields: Fields) -> str:
