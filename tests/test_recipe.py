@@ -185,7 +185,7 @@ def test_a_later_config_wins_and_a_flag_wins_over_all():
         ("sft", [], 1e-4),
         ("sft", ["--lora_rank", 8, "--optimizer", "lion"], 3e-4),
         ("sft", ["--lora_rank", 8, "--learning_rate", 0.5], 0.5),
-        ("dpo", [], 2e-5),
+        ("dpo", [], 4e-6),
         ("distill", [], 1e-3),
         ("distill", ["--model", "student"], 1e-4),
     ],

@@ -61,9 +61,11 @@ def test_a_model_that_has_read_little_is_told_to_read_on(limit, plan_step, advic
     assert advice in verdict.advice and ("--max" in verdict.advice) == (plan_step is None)
 
 
-@pytest.mark.parametrize(("chosen_loss", "is_harmful"), [(3.02, False), (3.4, True)])
-def test_dpo_that_wins_its_pairs_may_still_do_harm(chosen_loss, is_harmful):
-    after = {"val_loss": 0.5, "val_reward_accuracy": 0.8, "val_reward_margin": 1, "val_chosen_loss": chosen_loss}
+@pytest.mark.parametrize(
+    ("loss", "chosen_loss", "is_harmful"), [(0.5, 3.02, False), (0.5, 3.4, True), (0.86, 3.04, True)]
+)
+def test_dpo_that_wins_its_pairs_may_still_do_harm(loss, chosen_loss, is_harmful):
+    after = {"val_loss": loss, "val_reward_accuracy": 0.8, "val_reward_margin": 1, "val_chosen_loss": chosen_loss}
     verdict = verdict_on(after, before={"val_loss": 0.69, "val_chosen_loss": 3})
     assert (
         verdict.is_harmful

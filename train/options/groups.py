@@ -123,7 +123,7 @@ class OptimizerOptions(Bounded):
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] | None = None
     """The update rule. By default muon in pretraining, and adamw in the other stages."""
     learning_rate: Positive | None = None
-    """The peak rate. For AdamW on 26m: 1e-3 in pretraining, 1e-4 in SFT, 2e-5 in DPO and GRPO; tenfold with LoRA."""
+    """The peak rate. For AdamW on 26m: 1e-3 in pretraining, 1e-4 in SFT, 4e-6 in DPO, 2e-5 in GRPO. LoRA: tenfold."""
     embedding_lr_factor: Positive | None = None
     """The rate of the embedding, output layer and norms, as a multiple of learning_rate."""
     weight_decay: NonNegative | None = None

@@ -171,7 +171,8 @@ class DPOOptions(TuneOptions):
 
     stage = "dpo"
     sample_recipe = "sample-dpo"
-    default_rate = 2e-5  # The model should only shift among answers that it can give already.
+    # The model should only shift among answers that it can give already. docs/chat.md has what five times this does.
+    default_rate = 4e-6
     rows_to_learn_from = 4000
 
     loss_scale: Scale = 4096.0
@@ -211,7 +212,7 @@ class GRPOOptions(TuneOptions):
     stage = "grpo"
     sample_recipe = "sample-grpo"
     guarded_eval_interval = 25
-    default_rate = 2e-5  # As in DPO.
+    default_rate = 2e-5  # The model should only shift among replies that it can give already.
     rows_to_learn_from = 0
     main_flags = ("model", "data_path", "reward", "num_generations", "max_new_tokens", *USUAL_FLAGS)
 

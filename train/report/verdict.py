@@ -178,13 +178,23 @@ class Evidence:
         if "val_chosen_loss" not in self.before:
             return verdict.with_remark("Nothing has checked whether it still writes as well as before.")
         # DPO asks only that the worse answer fall further than the better one. Both may fall, and the model with them.
-        was, now = self.before["val_chosen_loss"], self.after["val_chosen_loss"]
-        change = f"Its loss on the better answers is {now:.3f}, and was {was:.3f} before this run"
-        if now - was <= MOST_HARM:
-            return verdict.with_remark(f"{change}, so it has forgotten little. Nothing has checked its own replies.")
-        lower_rate = self.next_steps.lower_rate()
-        finding = f"{verdict.finding} {change}, so it has become worse at writing them."
-        return Verdict(True, finding, f"to use the model that this run started from, or {lower_rate}", is_harmful=True)
+        if self._rise_of("val_chosen_loss") > MOST_HARM:
+            harm = f"Its loss on the better answers {self._change_of('val_chosen_loss')}, so it writes them less well."
+        elif self._rise_of("val_loss") > NOISE:
+            harm = (
+                f"But its DPO loss {self._change_of('val_loss')}: where it has moved the wrong way, it has moved far."
+            )
+        else:
+            kept = f"Its loss on the better answers {self._change_of('val_chosen_loss')}, so it has forgotten little."
+            return verdict.with_remark(f"{kept} Nothing has checked its own replies.")
+        advice = f"to use the model that this run started from, or {self.next_steps.lower_rate()}"
+        return Verdict(True, f"{verdict.finding} {harm}", advice, is_harmful=True)
+
+    def _rise_of(self, figure: str) -> float:
+        return self.after[figure] - self.before[figure]
+
+    def _change_of(self, figure: str) -> str:
+        return f"is {self.after[figure]:.3f}, and was {self.before[figure]:.3f} before this run"
 
     def _beside_chance(self, finding: str, gain: float, spread: float) -> Verdict:
         """A gain within two standard errors may be luck."""
