@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -141,13 +142,16 @@ def test_packing_fills_the_rows_and_predicts_every_token_once(tokenizer):
     texts, book = corpus(20), " ".join(corpus(40, seed=1))
     records = [*([text] for text in texts), *pieces_of([book], 300)]
     rows = [row for (row,) in Documents().encode_packed(records, tokenizer, 32, np.random.RandomState(0)).examples]
-    assert {len(row.ids) for row in rows[:-1]} == {33}
+    full = [row for row in rows if len(row.ids) == 33]
+    assert len(full) >= len(rows) - 1
+    neighbours = sum(row.ids[-1] == after.ids[0] for row, after in pairwise(rows))
+    assert neighbours < len(rows) / 4
     targets = [token for row in rows for token in row.ids[row.trained].tolist()]
     wanted = [token for text in (*texts, book) for token in (*tokenizer.encode(text), tokenizer.end_id)]
     assert sorted(targets) == sorted(wanted)
 
     augmenter = Augmenter(tokenizer, seed=0, dropout=0, token_splitting=0.5)
-    for row in rows[:-1]:
+    for row in full:
         split = augmenter._split(row, np.random.default_rng(0))
         assert split.ids.tolist() != row.ids.tolist()
         assert split.trained.tolist() == [False, *(split.ids[1:] != tokenizer.start_id)]

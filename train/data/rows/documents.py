@@ -140,7 +140,8 @@ class Documents(ByColumns[list[str]]):
         joined = np.concatenate(texts)
         # As without packing, the start token of a text is given, and not predicted.
         is_target = np.concatenate([(np.arange(len(ids)) > 0) | (ids != tokenizer.start_id) for ids in texts])
-        for start in range(0, len(joined) - 1, max_seq_len):
+        # Neighbouring rows say much the same, so an update learns more from rows that lie far apart.
+        for start in random.permutation(range(0, len(joined) - 1, max_seq_len)):
             window = slice(start, start + max_seq_len + 1)  # The last id is only a target, and takes no position.
             trained = is_target[window].copy()
             trained[0] = False
