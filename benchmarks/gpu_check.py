@@ -298,7 +298,7 @@ def run_here(check: Callable[[], Finding]) -> Finding:
 def main() -> None:
     options = tyro.cli(Options, use_underscores=True)
     if not ON_GPU and not options.rehearse:
-        sys.exit("torch finds no GPU; `mindling doctor` may say why. --rehearse tries this script on a CPU.")
+        sys.exit("torch finds no GPU; `mindling doctor` may say why. --rehearse tries this check on a CPU.")
     Corpus.prepare(options)
     if options.line is not None:
         print(json.dumps(run_here(lines(options)[options.line])))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from mindling.console import shell_command, warn
+from mindling.console import shell_command
 from mindling.errors import MindlingError
 
 PACKAGE = Path(__file__).resolve().parent
@@ -22,14 +22,15 @@ FILES_NAMED = 3
 
 @cache
 def refuse_other_code() -> None:
-    """A script in a clone stops. A command that is only typed in one may be meant so, and gets a warning."""
+    """Stop a clone's script, or a command that is typed in a clone, if other code than the clone's would run."""
     script = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()
-    if _is_clone(clone := script.parent.parent) and script.parent.name == "train":
-        # The script itself does run as it is written.
-        if differing := [file for file in _files_that_differ(clone) if clone / file != script]:
-            raise MindlingError(_explanation(clone, differing))
-    elif _is_clone(clone := Path.cwd()) and (differing := _files_that_differ(clone)):
-        warn(_explanation(clone, differing))
+    is_clones_script = script.parent.name == "train" and _is_clone(script.parent.parent)
+    clone = script.parent.parent if is_clones_script else Path.cwd()
+    if not _is_clone(clone):
+        return
+    # The script itself does run as it is written.
+    if differing := [file for file in _files_that_differ(clone) if clone / file != script]:
+        raise MindlingError(_explanation(clone, differing))
 
 
 @cache
@@ -72,5 +73,5 @@ def _explanation(clone: Path, differing: list[Path]) -> str:
     install = shell_command(["pip", "install", "--no-deps", "-e", clone])
     return (
         f"Python finds Mindling in {PACKAGE}, so the code in {clone} is not what runs. They differ in {names}. "
-        f"To run this clone's code, activate its own .venv, or run `{install}`."
+        f"To run this clone's code, activate its own .venv, set PYTHONPATH to it, or run `{install}`."
     )

@@ -171,7 +171,7 @@ def test_files_that_are_left_out_are_named(inspector):
 
 
 def test_a_run_trains_on_the_training_split_and_measures_the_validation_split(command, tmp_path, tokenizer):
-    said = mindling(*command(tmp_path / "run", data_path="splits")).err
+    said = mindling(*command(tmp_path / "run", data_path="splits", epochs=1)).err
     assert "Held out   splits/validation.jsonl" in said
     assert "splits/test.jsonl: a test split" in said
     assert column(tmp_path / "run", "tokens")[-1][1] == sum(
@@ -194,6 +194,6 @@ def test_inspect_refuses_what_training_refuses(inspector, command, tmp_path):
 
 
 def test_twenty_rows_that_are_not_learned_are_called_so(command, tmp_path):
-    sizes = {"batch_size": None, "accumulation_steps": None, "max_seq_len": None}
+    sizes = {"batch_size": None, "accumulation_steps": None, "max_seq_len": None, "epochs": 1}
     said = mindling(*command(tmp_path / "run", "sft", data_path="identity_20_rows.jsonl", lora_rank=8, **sizes)).err
     assert "The model is poor" in said and "more training" in said

@@ -258,7 +258,8 @@ def test_a_script_in_another_clone_runs_its_own_code_or_stops(tmp_path):
     edit_file(clone / "model" / "gpt.py", "F.silu(gate)", "F.relu(gate).square()")
     stopped = run("train/pretrain.py", "--help")
     assert stopped.returncode == 2 and "differ in model/gpt.py." in stopped.stderr and str(ROOT) in stopped.stderr
-    assert "Warning: Python finds Mindling in" in run("-m", "mindling", "plot", "--help").stderr
+    stopped = run("-m", "mindling", "pretrain", "--help")
+    assert stopped.returncode == 2 and "differ in model/gpt.py." in stopped.stderr
     own = run("train/pretrain.py", "--help", installed=clone)
     assert (own.returncode, own.stderr) == (0, "")
 

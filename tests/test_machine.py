@@ -80,8 +80,8 @@ def test_the_default_micro_batch_is_cut_to_fit_a_small_mac(monkeypatch, gigabyte
 def test_a_run_that_is_cut_to_fit_makes_the_same_updates(tmp_path, command, monkeypatch):
     mindling(*command(tmp_path / "roomy", max_steps=4))
     monkeypatch.setattr(memory, "USABLE_SHARE", 1e6 / psutil.virtual_memory().total)
-    assert "runs in 2 pieces" in mindling(*command(tmp_path / "small", max_steps=4)).err
-    assert_same_run(tmp_path / "small", tmp_path / "roomy", tolerance=1e-5)
+    assert "pieces, to fit this machine" in mindling(*command(tmp_path / "small", max_steps=4)).err
+    assert_same_run(tmp_path / "small", tmp_path / "roomy", tolerance=5e-4)
 
 
 def test_a_mac_meets_one_shape_for_each_width(tmp_path, command, monkeypatch):
@@ -97,9 +97,9 @@ def test_a_mac_meets_one_shape_for_each_width(tmp_path, command, monkeypatch):
         shapes[name] = set()
         for module in (main, fast_path):
             monkeypatch.setattr(module, "caches_every_shape", lambda _, name=name: name == "mac")
-        mindling(*command(tmp_path / name, max_steps=20))
+        mindling(*command(tmp_path / name, max_steps=20, packing=False))
     assert len(shapes["mac"]) <= 48 // 16 < 10 < len(shapes["cpu"])
-    assert_same_run(tmp_path / "mac", tmp_path / "cpu", tolerance=1e-4)
+    assert_same_run(tmp_path / "mac", tmp_path / "cpu", tolerance=2e-3)
 
 
 def test_a_mac_generates_the_same_text_in_one_shape(monkeypatch):

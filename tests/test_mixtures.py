@@ -78,7 +78,8 @@ def test_the_held_out_loss_of_each_source_is_its_own(command, tmp_path, paths):
         for n in "01"
     ]
     assert column(tmp_path / "run", "val_loss_by_source")[-1][1] == pytest.approx(alone, abs=1e-5)
-    assert "source 2" in plotted(tmp_path / "run")
+    picture = plotted(tmp_path / "run")
+    assert "Held-out loss by source" in picture and "source 2" not in picture
 
 
 def test_a_mixture_resumes_exactly_and_is_the_same_on_two_processes(command, tmp_path, paths):

@@ -772,8 +772,9 @@ def _repays_compiling(draft: Draft, updates: float) -> bool:
         return seconds >= LONG_SECONDS and is_much_work
     # A deep model takes longer to compile. A wide one is nearly all matrix products, which get no faster.
     harder = max(1, shape.hidden_size / 256) ** 2 * max(1, shape.num_hidden_layers / 8)
-    is_long = seconds >= harder * LONG_SECONDS and tokens * cost_of_a_token(shape) >= harder * LONG_CPU_OPERATIONS
-    return draft.machine.device == "cpu" and is_long
+    fills_its_time = tokens >= 0.99 * _tokens_in_time(draft, shape)
+    is_much_work = fills_its_time or tokens * cost_of_a_token(shape) >= harder * LONG_CPU_OPERATIONS
+    return draft.machine.device == "cpu" and seconds >= harder * LONG_SECONDS and is_much_work
 
 
 def _rounded(value: float) -> float:

@@ -124,9 +124,8 @@ class Evidence:
         progress, passes = self.progress, self.progress.now.data.epochs_done
         read = share_or_times(passes, "the data")
         if progress.was_cut_short:
-            return (
-                f"The time limit ended the run early, at {progress.share_of_plan:.0%} of its plan. It had read {read}."
-            )
+            done = f"after {progress.share_of_plan:.0%} of the training that it would otherwise have had"
+            return f"The time limit ended the run early, {done}. It had read {read}."
         return f"The run has read only {read}." if passes < 0.9 else ""
 
     def _on_held_out(self) -> Verdict:
