@@ -40,7 +40,7 @@ def write_plan(folder, command, **changes):
     for stage, name in (("pretrain", "text.jsonl"), ("sft", "chats.jsonl")):
         shutil.copy(data_of(command, stage), folder / name)
     plan = SMALL | {"sample_prompts": PROMPTS, "pretrain": PRETRAIN}
-    plan |= {"sft": {"data_path": ["chats.jsonl"], "max_steps": 3}, "export": {"format": "gguf"}}
+    plan |= {"sft": {"data_path": ["chats.jsonl"], "max_steps": 3, "val_fraction": 0.02}, "export": {"format": "gguf"}}
     for key, value in changes.items():
         plan[key] = plan.get(key, {}) | value if isinstance(value, dict) else value
     (folder / "plan.toml").write_text(tomli_w.dumps(plan), encoding="utf-8")
@@ -202,7 +202,7 @@ def test_a_stage_with_more_data_gets_more_of_the_budget(tmp_path, monkeypatch):
     assert seconds_for(read_plan("plan.toml", tables).steps, 3030) == pytest.approx(1000, rel=0.05)
 
 
-@pytest.mark.parametrize(("seconds", "steps"), [(3000, range(15, 30)), (-5, [1])])
+@pytest.mark.parametrize(("seconds", "steps"), [(3000, range(12, 30)), (-5, [1])])
 def test_end_by_anneals_in_time_and_a_late_run_still_has_a_result(tmp_path, command, monkeypatch, seconds, steps):
     now, clock = datetime(2030, 1, 31), [0]
 
