@@ -31,6 +31,8 @@ SHAPE = {
 }
 ENDLESS = {"max_steps": 10**6, "compile": False}  # Left to itself, so long a run would first compile.
 PATIENCE = 180
+# How far the default recipe's weights drift when sums are taken in another order. Other data moves them by 0.3.
+ROUNDING = 3e-3
 PRETRAIN_SCRIPT = ROOT / "train" / "pretrain.py"
 
 

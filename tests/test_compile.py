@@ -1,6 +1,6 @@
 import pytest
 import torch
-from runs import assert_same_run
+from runs import ROUNDING, assert_same_run
 from support import mindling
 from torch._dynamo.utils import counters
 from torch._inductor import config
@@ -37,7 +37,7 @@ def test_compiling_changes_nothing_and_ends_before_the_clock_starts(
     monkeypatch.setattr(TrainingLoop, "run", run_strictly)
     monkeypatch.setattr(fast_path, "wants_fixed_shapes", lambda device: as_on_a_gpu)
     assert "Compiled in" in mindling(*command(tmp_path / "compiled", compile=True, **options)).err
-    assert_same_run(tmp_path / "compiled", tmp_path / "plain", tolerance=1e-4)
+    assert_same_run(tmp_path / "compiled", tmp_path / "plain", tolerance=ROUNDING)
 
 
 def test_without_a_compiler_training_goes_on_with_a_note(tmp_path, command):

@@ -117,6 +117,7 @@ def rolled_back(tmp_path_factory, command):
     """A run that rolls back twice, with its options and its faults."""
     folder = tmp_path_factory.mktemp("rolled back")
     options = {"max_steps": 16, "save_interval": 2, "keep_checkpoints": 2, "resume": True}
+    options["packing"] = False  # So that a batch can be told by its number of targets.
     mindling(*command(folder / "healthy", **options))
     tokens = dict(column(folder / "healthy", "tokens"))
     # The faults follow the data and not the process, so they also strike a run that has been resumed.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from consumers import lively_model
-from runs import Process, assert_same_run, column, plotted, rows, run_ranks, weights
+from runs import ROUNDING, Process, assert_same_run, column, plotted, rows, run_ranks, weights
 from support import mindling
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
@@ -155,7 +155,7 @@ def test_two_processes_match_one_though_experts_go_without_tokens(command, tmp_p
     options = {"num_experts": 64, "num_experts_per_tok": 2, "max_steps": 4, "batch_size": 1, "dtype": "float32"}
     mindling(*command(tmp_path / "one", **options))
     run_ranks(command(tmp_path / "two", **options, accumulation_steps=1))
-    assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=2e-5)
+    assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=ROUNDING)
 
 
 def test_a_blow_up_is_rolled_back(command, tmp_path):

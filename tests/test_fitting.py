@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 from runs import assert_same_run, column
-from support import corpus, mindling, write_jsonl
+from support import mindling, write_jsonl
 
 from mindling.model.config import EXPERT_FLAGS, SHAPE_FLAGS
 from mindling.train.options import STAGE_OPTIONS
@@ -67,7 +67,7 @@ def test_the_default_batch_size_is_a_change_too_once_it_is_typed(tmp_path, comma
 
 
 def test_the_advice_on_too_few_updates_can_be_followed(tmp_path, command):
-    rows = [{"prompt": text, "completion": "the cat"} for text in corpus(20, longest=4)]
+    rows = [{"prompt": f"the dog {number}", "completion": "the cat"} for number in range(20)]
     words = command(tmp_path / "run", "sft", data_path=write_jsonl(tmp_path / "d.jsonl", rows), lora_rank=2, **NO_SIZE)
     assert "with a higher --epochs" in mindling(*words, "--epochs", 1).err
     mindling(*words, "--resume", "--epochs", 2)

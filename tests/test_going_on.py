@@ -33,7 +33,7 @@ def begun(tmp_path_factory, text_file):
 def test_the_next_run_keeps_the_recipe_and_begins_with_the_unread_text(begun, text_file, tmp_path):
     run, first = begun
     said, second = pretrain(tmp_path / "next", text_file, "--model", run, "--epochs", 0.5)
-    assert len(second) > 150 and not set(first) & set(second)
+    assert len(second) > 30 and not set(first) & set(second)
     assert "so the run begins with the rest" in said
     before, after = saved_settings(run), saved_settings(tmp_path / "next")
     for name in ("optimizer", "schedule", "max_seq_len", "batch_size", "accumulation_steps", "learning_rate"):

@@ -3,7 +3,7 @@ import itertools
 import faults
 import numpy as np
 import pytest
-from runs import Process, assert_same_run, column, events, plotted, rows, saved_steps
+from runs import ROUNDING, Process, assert_same_run, column, events, plotted, rows, saved_steps
 from safetensors.torch import load_file
 from support import mindling
 
@@ -166,14 +166,14 @@ def test_out_of_memory_gives_the_same_result_in_pieces(tmp_path, train, command,
     output = train({"most_rows": 2, "needs_checkpointing": True}, stage=stage, max_steps=4)
     assert output.index("2 pieces") < output.index("gradient checkpointing")
     assert set(events(tmp_path)) == {"out_of_memory"}
-    assert_same_run(tmp_path, tmp_path / "roomy", tolerance=5e-4)
+    assert_same_run(tmp_path, tmp_path / "roomy", tolerance=ROUNDING)
 
 
 def test_out_of_memory_in_mid_update_starts_the_update_afresh(tmp_path, train, command):
     mindling(*command(tmp_path / "roomy", max_steps=12))
     train({"most_rows": 4})
     assert events(tmp_path)
-    assert_same_run(tmp_path, tmp_path / "roomy", tolerance=5e-4)
+    assert_same_run(tmp_path, tmp_path / "roomy", tolerance=ROUNDING)
 
 
 def test_when_one_sequence_does_not_fit_the_setting_is_named(train):

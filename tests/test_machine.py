@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from runs import assert_same_run, launch
+from runs import ROUNDING, assert_same_run, launch
 from support import mindling, tiny_model
 from updates import example
 
@@ -81,7 +81,7 @@ def test_a_run_that_is_cut_to_fit_makes_the_same_updates(tmp_path, command, monk
     mindling(*command(tmp_path / "roomy", max_steps=4))
     monkeypatch.setattr(memory, "USABLE_SHARE", 1e6 / psutil.virtual_memory().total)
     assert "pieces, to fit this machine" in mindling(*command(tmp_path / "small", max_steps=4)).err
-    assert_same_run(tmp_path / "small", tmp_path / "roomy", tolerance=5e-4)
+    assert_same_run(tmp_path / "small", tmp_path / "roomy", tolerance=ROUNDING)
 
 
 def test_a_mac_meets_one_shape_for_each_width(tmp_path, command, monkeypatch):
@@ -99,7 +99,7 @@ def test_a_mac_meets_one_shape_for_each_width(tmp_path, command, monkeypatch):
             monkeypatch.setattr(module, "caches_every_shape", lambda _, name=name: name == "mac")
         mindling(*command(tmp_path / name, max_steps=20, packing=False))
     assert len(shapes["mac"]) <= 48 // 16 < 10 < len(shapes["cpu"])
-    assert_same_run(tmp_path / "mac", tmp_path / "cpu", tolerance=2e-3)
+    assert_same_run(tmp_path / "mac", tmp_path / "cpu", tolerance=ROUNDING)
 
 
 def test_a_mac_generates_the_same_text_in_one_shape(monkeypatch):

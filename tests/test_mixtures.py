@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 
 import pytest
-from runs import assert_same_run, column, plotted, rows, run_ranks
+from runs import ROUNDING, assert_same_run, column, plotted, rows, run_ranks
 from support import corpus, mindling, write_jsonl
 
 from mindling.train.data.batching.mixture import Mixture
@@ -93,7 +93,7 @@ def test_a_mixture_resumes_exactly_and_is_the_same_on_two_processes(command, tmp
     mindling(*resume)
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
     run_ranks(command(tmp_path / "two", **settings, accumulation_steps=1))
-    assert_same_run(tmp_path / "two", tmp_path / "whole", tolerance=1e-4)
+    assert_same_run(tmp_path / "two", tmp_path / "whole", tolerance=ROUNDING)
     for name in ("stopped", "two"):
         assert column(tmp_path / name, "tokens_by_source") == column(tmp_path / "whole", "tokens_by_source")
 

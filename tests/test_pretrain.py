@@ -240,7 +240,7 @@ def test_one_long_document_gets_the_whole_schedule(tmp_path, command):
     book = write_jsonl(tmp_path / "book.jsonl", [{"text": " ".join(corpus(200))}])
     mindling(*command(tmp_path / "run", data_path=book, accumulation_steps=4, batch_size=1, epochs=1))
     rates = [rate for _, rate in column(tmp_path / "run", "lr")]
-    assert rates[0] < max(rates) == pytest.approx(saved_settings(tmp_path / "run")["learning_rate"], rel=0.05)
+    assert 10 * rates[-1] < max(rates) == pytest.approx(saved_settings(tmp_path / "run")["learning_rate"], rel=0.05)
 
 
 def test_a_preset_flag_replaces_the_shape_in_a_saved_config(launched):

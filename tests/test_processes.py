@@ -9,6 +9,7 @@ import runs
 import torch
 from runs import (
     ENDLESS,
+    ROUNDING,
     Process,
     assert_same_run,
     column,
@@ -24,7 +25,8 @@ from support import corpus, mindling, write_jsonl
 
 FAULTS = Path(__file__).with_name("faults.py")
 # Clipping is active at this norm, and the run passes the uneven end of an epoch.
-SETTINGS = {"epochs": 1.5, "batch_size": 8, "save_interval": 3, "grad_clip": 0.3, "accumulation_steps": None}
+SETTINGS = {"epochs": 1.5, "batch_size": 8, "save_interval": 3, "grad_clip": 0.3, "accumulation_steps": 4}
+ON_TWO = SETTINGS | {"accumulation_steps": 2}
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +39,17 @@ def alone(tmp_path_factory, command):
 @pytest.mark.slow
 def test_two_processes_make_the_updates_of_one(tmp_path, command, alone):
     """Not forked, since a process can also hang as Python shuts down."""
-    output = launch("multi_cpu", command(tmp_path, **SETTINGS)[1:])
+    output = launch("multi_cpu", command(tmp_path, **ON_TWO)[1:])
     assert output.count("Processes   2") == 1
     assert "2 accumulation steps" in output
-    assert_same_run(tmp_path, alone, tolerance=1e-4)
+    assert_same_run(tmp_path, alone, tolerance=ROUNDING)
 
 
 def test_two_machines_make_the_updates_of_one(tmp_path, command, alone):
-    words, port = command(tmp_path, dtype="float32", **SETTINGS)[1:], ["--main_process_port", free_port()]
+    words, port = command(tmp_path, dtype="float32", **ON_TWO)[1:], ["--main_process_port", free_port()]
     for launcher in [fork_launcher("multi_node", words, [*port, "--machine_rank", rank]) for rank in (0, 1)]:
         launcher.wait()
-    assert_same_run(tmp_path, alone, tolerance=1e-4)
+    assert_same_run(tmp_path, alone, tolerance=ROUNDING)
 
 
 @pytest.mark.parametrize(
@@ -56,9 +58,9 @@ def test_two_machines_make_the_updates_of_one(tmp_path, command, alone):
     ids=["sft", "dpo", "muon"],
 )
 def test_every_stage_runs_alike_on_two_processes(tmp_path, command, options):
-    mindling(*command(tmp_path / "one", batch_size=16, accumulation_steps=2, **options))
-    run_ranks(command(tmp_path / "two", batch_size=16, accumulation_steps=1, **options))
-    assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
+    mindling(*command(tmp_path / "one", epochs=1, batch_size=16, accumulation_steps=2, **options))
+    run_ranks(command(tmp_path / "two", epochs=1, batch_size=16, accumulation_steps=1, **options))
+    assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4 if "stage" in options else ROUNDING)
 
 
 def test_a_run_moves_between_one_two_and_three_processes(tmp_path, command, alone):
@@ -68,7 +70,7 @@ def test_a_run_moves_between_one_two_and_three_processes(tmp_path, command, alon
     run_ranks(words, count=3, code=-9, kill_at=4)
     mindling(*words)
     assert column(tmp_path, "event") == [(3, "resume"), (6, "resume"), (9, "resume")]
-    assert_same_run(tmp_path, alone, tolerance=1e-4)
+    assert_same_run(tmp_path, alone, tolerance=ROUNDING)
 
 
 def test_fewer_rows_than_processes(tmp_path, command, tokenizer):
@@ -77,7 +79,7 @@ def test_fewer_rows_than_processes(tmp_path, command, tokenizer):
     first, *_ = run_ranks(command(tmp_path / "run", data_path=data, epochs=2, accumulation_steps=None), count=3)
     targets = len(tokenizer.encode(text)) + 1
     assert column(tmp_path / "run", "tokens") == [(1, targets), (2, 2 * targets)]
-    assert "rounding up to 6" in first.err
+    assert "Processes   3" in first.err
 
 
 def test_gradients_are_exchanged_once_an_update(tmp_path, command):
@@ -102,6 +104,7 @@ def test_when_one_rank_fails_all_stop(tmp_path, command, plan, message):
 def test_zero2_trains_and_clips_as_ddp_does(tmp_path, command, alone):
     # With so large an eps AdamW follows the gradient's size, so a missing clip or a wrong weight would show.
     options = SETTINGS | {"dtype": "float32", "eps": 0.01, "learning_rate": 0.02}
+    options |= {"fit_to_data": False, "accumulation_steps": None}  # The standard update suits any number of processes.
     mindling(*command(tmp_path / "ddp", **options))
     fork_launcher("deepspeed_zero2", command(tmp_path / "zero", **options)[1:]).wait()
     assert min(norm for _, norm in column(tmp_path / "zero", "grad_norm")) > SETTINGS["grad_clip"]

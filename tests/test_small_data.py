@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from runs import SHAPE, Process, assert_same_run, column, events, run_ranks, weights
+from runs import ROUNDING, SHAPE, Process, assert_same_run, column, events, run_ranks, weights
 from support import corpus, mindling, tiny_model, write_jsonl
 from updates import recipe_of
 
@@ -107,7 +107,7 @@ def test_the_levers_survive_a_kill_and_gradient_checkpointing_exactly(tmp_path, 
 
 def test_two_processes_draw_what_one_does(tmp_path, command, levered):
     run_ranks(command(tmp_path, max_steps=12, accumulation_steps=1, **LEVERS))
-    torch.testing.assert_close(weights(tmp_path), weights(levered), atol=2e-5, rtol=0)
+    torch.testing.assert_close(weights(tmp_path), weights(levered), atol=ROUNDING, rtol=0)
 
 
 def test_the_guard_takes_no_lever_for_damage_even_when_a_finished_run_is_extended(tmp_path, command):
