@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from recorder import READS, CpuRecorder, NoReads, Tape
-from runs import Process, assert_same_run, events, run_ranks
+from runs import ROUNDING, Process, assert_same_run, events, run_ranks
 from support import mindling, tiny_model
 from updates import example
 
@@ -23,7 +23,7 @@ RECORDED = "Recorded CUDA graphs"
 def both(tmp_path, command):
     """Trains plainly and with graphs, under the same faults, and checks that the results agree."""
 
-    def run(plan=None, tolerance=2e-5, **options):
+    def run(plan=None, tolerance=ROUNDING, **options):
         for name, graphs_on in (("plain", None), ("graphs", True)):
             with pytest.MonkeyPatch.context() as patch:
                 faults.inject(patch, cpu_graphs=True, **plan or {})
@@ -38,7 +38,7 @@ def both(tmp_path, command):
 @pytest.mark.parametrize(
     "options",
     [
-        {"optimizer": "muon", "max_steps": None, "epochs": 1.2, "batch_size": 24},
+        {"optimizer": "muon", "max_steps": None, "epochs": 1.2, "batch_size": 12},
         {"gradient_checkpointing": True, "max_seq_len": 40},
         {"stage": "sft"},
         {"stage": "sft", "lora_rank": 2},
@@ -48,7 +48,7 @@ def both(tmp_path, command):
     ids=lambda options: "-".join(map(str, options.values())),
 )
 def test_every_stage_replays_to_the_plain_result(both, options):
-    assert RECORDED in both(tolerance=1e-4, **options)
+    assert RECORDED in both(tolerance=1e-4 if "stage" in options else ROUNDING, **options)
     assert CpuRecorder.replayed > 16
 
 
@@ -59,7 +59,7 @@ def test_a_rollback_loads_into_the_recorded_weights(both, tmp_path):
 
 def test_a_replay_follows_the_loss_scale_and_is_recorded_again_down_the_ladder(both, tmp_path):
     plan = {"overflow_at": [2], "nan_in_fp16_from": 6}
-    said = both(plan, tolerance=2e-3, dtype="float16", loss_scale=4096, loss_scale_interval=2, save_interval=2)
+    said = both(plan, architecture="standard", dtype="float16", loss_scale=4096, loss_scale_interval=2, save_interval=2)
     assert events(tmp_path / "graphs") == events(tmp_path / "plain")
     assert events(tmp_path / "graphs").count("precision_fallback") == 2
     assert RECORDED in said.partition("training in float32")[2]
@@ -72,6 +72,7 @@ def test_out_of_memory_records_smaller_pieces(both):
 
 def test_two_processes_exchange_their_replayed_gradients(tmp_path, command):
     options = {"epochs": 1, "batch_size": 16, "grad_clip": 0.3, "eps": 0.01, "learning_rate": 0.02}
+    options["optimizer"] = "adamw"  # With so large an eps it follows the gradient's size, which Muon does not.
     mindling(*command(tmp_path / "one", accumulation_steps=4, **options))
     first, _ = run_ranks(command(tmp_path / "two", accumulation_steps=2, cuda_graphs=True, **options), cpu_graphs=True)
     assert RECORDED in first.err
