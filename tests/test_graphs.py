@@ -66,7 +66,7 @@ def test_a_replay_follows_the_loss_scale_and_is_recorded_again_down_the_ladder(b
 
 
 def test_out_of_memory_records_smaller_pieces(both):
-    said = both({"most_rows": 2, "needs_checkpointing": True})
+    said = both({"most_rows": 2, "needs_checkpointing": True}, packing=False)
     assert said.index("2 pieces") < said.index("gradient checkpointing") < said.index(RECORDED)
 
 
@@ -117,7 +117,7 @@ def read_in_the_objective(monkeypatch):
 )
 def test_a_fast_path_that_is_wrong_or_fails_is_named_and_left(both, monkeypatch, sabotage, reason):
     sabotage(monkeypatch)
-    assert f"Training without CUDA graphs: {reason}" in both(tolerance=0)
+    assert f"Training without CUDA graphs: {reason}" in both(tolerance=0, architecture="standard")
 
 
 def test_the_proof_sees_behind_matrices_that_start_at_zero(both, monkeypatch, tokenizer):

@@ -188,7 +188,10 @@ def test_two_processes_match_one_when_a_group_spans_them_and_the_epoch_ends_unev
 
 
 def test_a_large_group_takes_more_micro_batches_and_pieces_change_nothing(grpo, updates, monkeypatch):
-    assert "gets 7 micro-batches" in mindling(*grpo(num_generations=40, max_steps=1)).err
+    assert (
+        "--accumulation_steps 7\n      An update has to hold 40 rows."
+        in mindling(*grpo(num_generations=40, max_steps=1)).err
+    )
     assert [len(batch.ids) for batch in updates[0][0]] == [6] * 6 + [4]
     pieces = RolloutBatch.pieces
     monkeypatch.setattr(RolloutBatch, "pieces", lambda self, count: pieces(self, 4))

@@ -170,8 +170,8 @@ def test_out_of_memory_gives_the_same_result_in_pieces(tmp_path, train, command,
 
 
 def test_out_of_memory_in_mid_update_starts_the_update_afresh(tmp_path, train, command):
-    mindling(*command(tmp_path / "roomy", max_steps=12))
-    train({"most_rows": 4})
+    mindling(*command(tmp_path / "roomy", max_steps=12, packing=False))
+    train({"most_rows": 4}, packing=False)  # Only some micro-batches then have more rows than that.
     assert events(tmp_path)
     assert_same_run(tmp_path, tmp_path / "roomy", tolerance=ROUNDING)
 

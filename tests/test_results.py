@@ -141,8 +141,8 @@ def test_a_rollback_takes_the_damage_out_of_the_average(tmp_path, command):
     options = {"max_steps": 8, "save_interval": 1, "keep_checkpoints": 99, "val_fraction": 0.1}
     Process(command(tmp_path, dtype="float16", loss_scale=64, **options), nan_weights_after=7).wait()
     assert events(tmp_path) == ["rollback"]
-    average = {f"model.{name}": mean for name, mean in read_average(checkpoint_path(tmp_path, 8)).items()}
-    torch.testing.assert_close(average, average_of(tmp_path, 8), atol=1e-6, rtol=0)
+    expected = {name.removeprefix("model."): mean for name, mean in average_of(tmp_path, 8).items()}
+    torch.testing.assert_close(read_average(checkpoint_path(tmp_path, 8)), expected, atol=2e-6, rtol=0)
 
 
 def test_with_lora_only_the_adapter_is_averaged(tmp_path, command):

@@ -127,7 +127,7 @@ def test_a_slow_machine_evaluates_at_the_same_steps(plain, words, tmp_path, monk
 
 
 def test_a_long_run_says_early_which_flag_shortens_it(words, tmp_path, monkeypatch):
-    readings = count(step=200)
+    readings = count(step=2000)
     monkeypatch.setattr(progress, "waking_seconds", lambda: next(readings))
     before_step_ten = mindling(*words(tmp_path)).err.partition("step 10,")[0]
     assert "hours more. For a shorter run" in before_step_ten and "--max_minutes" in before_step_ten

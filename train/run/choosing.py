@@ -105,7 +105,7 @@ def _has_new_limit(options: TrainOptions, earlier: EarlierRun) -> bool:
 
 
 def _chose_its_epochs(options: TrainOptions, earlier: EarlierRun) -> bool:
-    return stored_reasons(earlier.folder, {"epochs": options.epochs}).get("epochs", GIVEN) != GIVEN
+    return stored_reasons(earlier.folder, {"epochs": options.epochs}).get("epochs", GIVEN) not in (GIVEN, "")
 
 
 def _kept(options: TrainOptions, earlier: EarlierRun, machine: MachineKind) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from mindling.files import atomic_write, read_json, write_json
 from mindling.locate import RECIPE
 from mindling.train.options import TrainOptions
 from mindling.train.options.facts import TimeLimit
+from mindling.train.options.settings import saved_settings
 from mindling.train.recipe import Recipe
 
 WIDTH = 110
@@ -53,9 +54,11 @@ def write_reasons(folder: Path, options: TrainOptions, recipe: Recipe, time: Tim
 
 
 def stored_reasons(folder: Path, values: Mapping[str, Any]) -> dict[str, str]:
-    """For those of the `values` that are still what they were."""
+    """For those of the `values` that are still what they were. A setting that is not in use has an empty one."""
     stored = _read(folder).get("settings", {})
-    return {name: each["reason"] for name, each in stored.items() if values.get(name) == each["value"]}
+    config = saved_settings(folder) if stored else {}
+    unused = {name: "" for name, value in values.items() if name not in stored and config.get(name) == value}
+    return unused | {name: each["reason"] for name, each in stored.items() if values.get(name) == each["value"]}
 
 
 def _read(folder: Path) -> dict[str, Any]:
