@@ -15,6 +15,8 @@ from mindling.train.update import WeightUpdater
 
 TEXTS = corpus(60, longest=5)
 LONG = {"max_seq_len": 128, "batch_size": 16, "epochs": 1}
+# Each row is then one text, by which the tests can tell what was trained.
+UNPACKED = LONG | {"packing": False}
 
 
 def documents(path, texts):
@@ -38,14 +40,14 @@ def trained(monkeypatch, tokenizer):
 @pytest.mark.parametrize("whole_folder", [False, True])
 def test_copies_of_val_paths_rows_are_not_trained_on(command, tmp_path, trained, whole_folder):
     data, val = documents(tmp_path / "d/all.jsonl", TEXTS), documents(tmp_path / "d/val.jsonl", TEXTS[:9])
-    mindling(*command(tmp_path / "run", data_path=data.parent if whole_folder else data, val_path=val, **LONG))
+    mindling(*command(tmp_path / "run", data_path=data.parent if whole_folder else data, val_path=val, **UNPACKED))
     assert sorted(trained) == sorted(TEXTS[9:])
 
 
 def test_nor_are_the_pieces_of_a_long_one(command, tmp_path, trained):
     book = " ".join(["the green house"] * 900)
     data, val = documents(tmp_path / "d.jsonl", [book, *TEXTS]), documents(tmp_path / "v.jsonl", [book])
-    mindling(*command(tmp_path / "run", data_path=data, val_path=val, **LONG))
+    mindling(*command(tmp_path / "run", data_path=data, val_path=val, **UNPACKED))
     assert sorted(trained) == sorted(TEXTS)
 
 
@@ -58,9 +60,9 @@ def test_a_val_path_that_would_leave_nothing_is_refused(command, tmp_path):
 def test_a_glob_that_the_shell_spelled_out_gives_the_run_of_a_quoted_one(command, tmp_path, trained, names):
     train, val, test = (tmp_path / "data" / name for name in names.split())
     files = sorted([documents(train, TEXTS[:40]), documents(val, TEXTS[40:50]), documents(test, TEXTS[50:])])
-    mindling(*command(tmp_path / "spelled", data_path=files, **LONG))
+    mindling(*command(tmp_path / "spelled", data_path=files, **UNPACKED))
     assert sorted(trained) == sorted(TEXTS[:40])
-    mindling(*command(tmp_path / "quoted", data_path=tmp_path / "data/**/*.jsonl", **LONG))
+    mindling(*command(tmp_path / "quoted", data_path=tmp_path / "data/**/*.jsonl", **UNPACKED))
     assert_same_run(tmp_path / "spelled", tmp_path / "quoted")
 
 
