@@ -18,7 +18,7 @@ from mindling.files import read_json, write_json
 from mindling.locate import PICKLED_FILES, SMALL_FILES, STARTING_MODEL, checkpoint_folders, locate, starting_model_named
 from mindling.model.config import MINIMIND_POSITIONS, MINIMIND_TRAINED, ModelConfig
 from mindling.model.edits import CODE_FOLDER, marked_as_edited, read_settings
-from mindling.model.function import OtherFunctionError, edit_of, require_function
+from mindling.model.function import Edit, OtherFunctionError, edit_of, require_function
 from mindling.model.gpt import GPT
 from mindling.model.lora import ADAPTER_CONFIG, adapter_settings, load_adapter, merged_weights
 from mindling.model.own_sampling import GENERATION_CONFIG, GREEDY, after_training, as_sampling, read_own_sampling
@@ -159,11 +159,24 @@ def save_description(
     own_sampling: Mapping[str, Any] | None = None,
 ) -> None:
     """All of a model folder but its weights."""
+    write_description(folder, config, edit_of(config), tokenizer, stages, dtype, own_sampling)
+
+
+def write_description(
+    folder: Path,
+    config: ModelConfig,
+    edit: Edit | None,
+    tokenizer: Tokenizer,
+    stages: Sequence[Mapping[str, Any]],
+    dtype: torch.dtype = torch.float32,
+    own_sampling: Mapping[str, Any] | None = None,
+) -> None:
+    """For a background thread, which must not look for the `edit` itself: that draws on torch's random numbers."""
     folder.mkdir(parents=True, exist_ok=True)
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id, "pad_token_id": tokenizer.pad_id}
     precision = {"dtype": str(dtype).removeprefix("torch.")}
     settings = config.to_transformers() | ids | precision
-    if edit := edit_of(config):
+    if edit:
         settings = marked_as_edited(settings, edit.fingerprint)
         (folder / CODE_FOLDER).mkdir(exist_ok=True)
         for name, source in edit.sources.items():

@@ -37,7 +37,7 @@ def test_with_no_length_given_every_reply_is_trained_to_its_end(command, tmp_pat
 
 
 def test_a_micro_batch_keeps_its_positions(command, tmp_path, long_replies):
-    mindling(*command(tmp_path / "run", "sft", data_path=long_replies["sft"], max_steps=1, **OPEN))
+    mindling(*command(tmp_path / "run", "sft", data_path=long_replies["sft"], max_steps=1, **OPEN | {"epochs": None}))
     assert saved_settings(tmp_path / "run")["batch_size"] == 16 * 512 // 640
 
 

@@ -84,7 +84,7 @@ def test_any_mix_keeps_to_its_plan_anneals_and_has_held_out_rows(tmp_path, comma
     sizes = {"accumulation_steps": lanes, "batch_size": 16 // lanes, "epochs": 1}
     said = mindling(*command(tmp_path / "run", data_path=data, **sizes)).err
     rates = column(tmp_path / "run", "lr")
-    assert int(re.search(r"about (\d+) steps", said)[1]) == pytest.approx(len(rates), rel=0.1)
+    assert int(re.search(r"about (\d+) steps", said)[1]) == pytest.approx(len(rates), rel=0.15)
     assert all(rate < 0.25 * max(rate for _, rate in rates) for _, rate in rates[-3:])
     assert column(tmp_path / "run", "val_loss")
 

@@ -5,6 +5,7 @@ import random
 import signal
 import time
 from itertools import count
+from threading import get_ident
 
 import pytest
 import tomli_w
@@ -12,6 +13,7 @@ from runs import Process, assert_same_run, column, events, rows, saved_steps, tr
 from support import ENGLISH, corpus, mindling, write_jsonl
 
 from mindling import clock
+from mindling.model import function
 from mindling.train import progress
 from mindling.train.checkpoint import checkpointer
 from mindling.train.data.rows.documents import Documents
@@ -116,6 +118,15 @@ def test_checkpoints_that_the_clock_asks_for_change_neither_a_rollback_nor_the_r
     assert rows(tmp_path / "quick", "event") == rows(tmp_path / "slow", "event")
     assert saved_steps(tmp_path / "quick") == saved_steps(tmp_path / "slow")
     assert_same_run(tmp_path / "quick", tmp_path / "slow")
+
+
+def test_a_checkpoint_in_the_background_leaves_torchs_random_numbers_alone(words, tmp_path, monkeypatch):
+    """Or dropout would depend on which thread was quicker."""
+    threads, measure = set(), function._measure
+    function._edit_of.cache_clear()
+    monkeypatch.setattr(function, "_measure", lambda *args, **more: threads.add(get_ident()) or measure(*args, **more))
+    mindling(*words(tmp_path, "--max_steps", 2))
+    assert threads == {get_ident()}
 
 
 def test_a_slow_machine_evaluates_at_the_same_steps(plain, words, tmp_path, monkeypatch):

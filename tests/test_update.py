@@ -145,8 +145,9 @@ def test_muon_agrees_with_torch():
     start = copy.deepcopy(model.state_dict())
     matrices = [weight for name, weight in theirs.named_parameters() if "_proj" in name]
     rest = [weight for name, weight in theirs.named_parameters() if "_proj" not in name]
+    as_theirs = {"learning_rate": 0.01, "embedding_lr_factor": 1, "weight_decay": 0.1, "beta1": 0.9}
     optimizers = [
-        build_optimizer(model, standard(optimizer="muon")),
+        build_optimizer(model, standard(optimizer="muon", **as_theirs)),
         torch.optim.Muon(matrices, lr=0.01, weight_decay=0.1),
         torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.95), weight_decay=0),
     ]

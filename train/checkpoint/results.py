@@ -10,7 +10,8 @@ from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.files import atomic_write, remove, set_aside, write_json
 from mindling.locate import portable_name
-from mindling.model.folder import save_description, save_model, save_tokenizer_and_record, stored_weights
+from mindling.model.folder import save_model, save_tokenizer_and_record, stored_weights, write_description
+from mindling.model.function import Edit
 from mindling.model.gpt import GPT
 from mindling.model.lora import (
     ADAPTER_CONFIG,
@@ -30,6 +31,8 @@ from mindling.train.progress import ResumeState
 @dataclass(frozen=True)
 class ModelWriter:
     model: GPT
+    edit: Edit | None
+    """Of the model's code. Checkpoints are written beside the training, so it is found out beforehand."""
     tokenizer: Tokenizer
     stages: list[dict[str, Any]]
     """The model's record, with this run's stage last."""
@@ -67,7 +70,9 @@ class ModelWriter:
         if lora_layers(self.model):
             self._describe_adapter(folder / "adapter", record)
         else:
-            save_description(folder, self.model.config, self.tokenizer, record, own_sampling=self.own_sampling)
+            write_description(
+                folder, self.model.config, self.edit, self.tokenizer, record, own_sampling=self.own_sampling
+            )
         for name, tensors in files.items():
             save_tensors(tensors, folder / name)
 

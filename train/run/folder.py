@@ -31,7 +31,6 @@ from mindling.train.checkpoint.files import journal_path, newest_whole, read_sta
 from mindling.train.hardware.processes import on_first_process
 from mindling.train.options import TrainOptions
 from mindling.train.options.settings import RUNS, read_toml, saved_settings
-from mindling.train.run.edited_code import check_edited_code
 from mindling.train.run.initial_model import InitialModel
 from mindling.train.run.stage import Stage
 
@@ -182,9 +181,7 @@ def initial_model_of(stage: Stage, earlier: EarlierRun | None) -> InitialModel:
     # The checkpoint of an adapter has no config.json. Its base is checked when that is loaded.
     if earlier and (earlier.checkpoint / "config.json").is_file():
         require_function_of(earlier.checkpoint)
-    initial = _opened_model(stage, earlier)
-    check_edited_code(initial.shape, will_push=bool(stage.options.push_to_hub))
-    return initial
+    return _opened_model(stage, earlier)
 
 
 def _opened_model(stage: Stage, earlier: EarlierRun | None) -> InitialModel:

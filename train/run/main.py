@@ -12,6 +12,7 @@ from mindling.console import Progress, say, warn
 from mindling.devices import caches_every_shape, choose_device
 from mindling.errors import MindlingError
 from mindling.locate import checkpoint_step
+from mindling.model.function import edit_of
 from mindling.model.own_sampling import after_training
 from mindling.model.recording import recordable_stream
 from mindling.tokenizer.bpe import Tokenizer
@@ -46,6 +47,7 @@ from mindling.train.run import choosing, summary
 from mindling.train.run import folder as run_folder
 from mindling.train.run.chat_defaults import with_chat_defaults
 from mindling.train.run.data import RunData
+from mindling.train.run.edited_code import check_edited_code
 from mindling.train.run.identity import ASKED_BATCH_SIZE, identity_of, refuse_changes, stage_record
 from mindling.train.run.initial_model import InitialModel, own_tokenizer
 from mindling.train.run.reasons import write_reasons
@@ -85,6 +87,7 @@ def run_stage(stage: Stage) -> Path:
         # 3. Choose whatever the settings leave open: first the model and the length, then, with a tokenizer, the rest.
         begun = choosing.begin(stage, initial, data, earlier, deadline)
         draft = begun.draft
+        check_edited_code(draft.shape, will_push=bool(stage.options.push_to_hub))
         data.prepared(draft.values["val_fraction"], draft.context)
         data.refuse_patience_without_held_out(stage.options.patience)
         folder, checkpoint = stack.enter_context(run_folder.opened(stage.options))
@@ -216,7 +219,7 @@ def _build_loop(
     record = stage_record(options, recipe, initial, data, objective) | {"chats": stage.try_with == "chat"}
     record |= yardsticks.exam.facts if yardsticks.exam else {}
     own_sampling = after_training(initial.loaded.own_sampling) if initial.loaded else {}
-    writer = ModelWriter(model, tokenizer, [*initial.stages, record], base, own_sampling)
+    writer = ModelWriter(model, edit_of(model.config), tokenizer, [*initial.stages, record], base, own_sampling)
     # An average needs held-out rows that can show it to be better, and fp32 weights, which DeepSpeed cuts up.
     average = WeightAverage(model, progress, is_wanted=evaluator.size.is_enough and not updater.parallelism.is_sharded)
     checkpointer = Checkpointer(
