@@ -24,8 +24,8 @@ def test_the_launch_script_trains_in_fp16_on_the_card_that_it_finds(tmp_path, co
 @pytest.mark.parametrize(
     "options",
     [
-        # In a normed embedding, the high rate turns fp16's noise in a tiny gradient into a large step.
-        {"architecture": "standard", "max_seq_len": 32},
+        # A high rate for the embedding would turn fp16's noise in a tiny gradient into a large step.
+        {"embedding_lr_factor": 0.5, "architecture": "standard", "max_seq_len": 32},
         pytest.param({"stage": "sft", "lora_rank": 2}, marks=pytest.mark.slow),
         pytest.param({"stage": "dpo"}, marks=pytest.mark.slow),
     ],

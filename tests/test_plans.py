@@ -24,6 +24,7 @@ from mindling.plan import running
 from mindling.plan.budget import seconds_for
 from mindling.train import progress as run_progress
 from mindling.train.options.settings import saved_settings
+from mindling.train.report.verdict import read_verdict
 
 PROMPTS = ["--help", "<img src=x>猫"]
 PRETRAIN = SHAPE | {"data_path": "text.jsonl", "vocab_size": 400, "max_steps": 80, "save_interval": 5}
@@ -57,7 +58,9 @@ def finished(tmp_path_factory, command):
         process.kill()
     first.wait(code=None)
     said = Process(["run", plan]).wait(seconds=600).err
-    assert str(plan.parent / "out/report.html") in said and "The model is poor" in said and "browser" not in said
+    verdict, ending = read_verdict(plan.parent / "out/sft"), said.partition("The plan has finished")[2]
+    assert str(plan.parent / "out/report.html") in said and verdict.finding in ending
+    assert ("browser" in ending) != verdict.is_poor
     return plan
 
 
@@ -91,7 +94,8 @@ def test_the_report_stands_alone_and_keeps_text_as_text(finished, tmp_path):
         page.goto(page_file.as_uri())
         assert page.locator("h3").all_inner_texts() == PROMPTS and page.locator(".side-by-side > div").count() == 4
         assert page.locator("svg").count() == page.locator("svg:has(polyline, circle)").count() >= 10
-        assert page.locator(".verdict").first.inner_text().startswith("After sft. The model is poor.")
+        opening = read_verdict(finished.parent / "out/sft").sentences[0][:40]
+        assert page.locator(".verdict").first.inner_text().startswith(f"After sft. {opening}")
         text, record = page.inner_text("body"), read_stages(finished.parent / "out/sft/model")
     assert [url for url in asked if not url.startswith("data:")] == [page_file.as_uri()] and "CPU core" in text
     assert "ended early" not in text
