@@ -141,7 +141,9 @@ def test_zero2_leaves_frozen_weights_unrounded(tmp_path, command, base_model, mo
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     run_ranks(command(tmp_path, "sft", dtype="bfloat16", lora_rank=2, lora_targets="q_proj", max_steps=2))
     base, tuned = load_file(base_model / "model.safetensors"), weights(tmp_path)
-    assert {name.split(".")[-2] for name in base if not torch.equal(base[name], tuned[name])} == {"q_proj"}
+    changed = {name.split(".")[-2]: (base[name] != tuned[name]) for name in base if not base[name].equal(tuned[name])}
+    assert changed.keys() == {"q_proj", "embed_tokens"}
+    assert changed["embed_tokens"].any(dim=1).sum() <= 10  # Only the rows of the chat format's tokens are trained.
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_finished_run_goes_on_from_its_last_weights(overfitted, tmp_path):
 @pytest.mark.slow
 def test_deepspeed_delivers_earlier_weights_and_keeps_its_last(overfitting, tmp_path, val, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    run_ranks(overfitting(tmp_path, accumulation_steps=1, max_steps=40))
+    run_ranks(overfitting(tmp_path, accumulation_steps=1, max_steps=40, fit_to_data=False))
     monkeypatch.undo()
     losses = dict(column(tmp_path, "val_loss"))
     found = [measured(each, val) for each in (tmp_path, checkpoint_path(tmp_path, 40))]
