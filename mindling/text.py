@@ -22,11 +22,16 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.15g} {noun if count == 1 else noun + 's'}"
 
 
+def to_two_digits(value: float) -> float:
+    """Rounded to two significant digits, as 0.0076 and 1,200 are. It suits a number that is only an estimate."""
+    return float(f"{value:.2g}")
+
+
 def share_or_times(passes: float, what: str) -> str:
     """As in "14% of the text", "the text once" and "the text 2.5 times"."""
     if passes < 0.995:
         return f"{100 * passes:.2g}% of {what}"
-    return f"{what} once" if passes < 1.05 else f"{what} {float(f'{passes:.2g}'):,g} times"
+    return f"{what} once" if passes < 1.05 else f"{what} {to_two_digits(passes):,g} times"
 
 
 def duration(seconds: float) -> str:

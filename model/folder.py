@@ -269,8 +269,8 @@ def _load_base(adapter: Path) -> LoadedModel:
         raise
     except MindlingError as error:
         raise MindlingError(
-            f"The adapter in {adapter} has lost its base: {error} Use its run's model/, which has the two merged, "
-            f"or set base_model_name_or_path in {settings} to the weights as they were."
+            f"The adapter in {adapter} has lost its base model: {error} Use the model/ folder of its run, which has "
+            f"the two merged, or set base_model_name_or_path in {settings} to the original weights."
         ) from error
 
 

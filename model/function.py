@@ -65,8 +65,8 @@ def require_function(config: ModelConfig, trained_as: Fingerprint | None, folder
         cause = f"was trained with edited model code, but the code in {FOLDER} {here}"
         cure = f"Make that edit again to use this model. Its code is kept in {folder / CODE_FOLDER}."
     raise OtherFunctionError(
-        f"{folder} {cause}. That computes another function, so every result would be wrong. {cure} "
-        "To compare runs across edits, use `mindling compare --model RUN RUN`, which needs only their records."
+        f"{folder} {cause}. The same weights would now give other outputs, so every result would be wrong. {cure} To "
+        "compare runs across edits, use `mindling compare --model RUN RUN`, which needs only their records."
     )
 
 
@@ -162,8 +162,9 @@ def _edit_of(config: ModelConfig, code: tuple[object, ...]) -> Edit | None:
         raise MindlingError(f"The edited code in {FOLDER} gives logits that are not finite. Mend the edit.")
     if not are_same(fingerprint, _measure(kinds, seed=1)):
         raise MindlingError(
-            f"The edited code in {FOLDER} gives other logits each time, so it would be measured with that noise too. "
-            "Mindling never calls `eval()`: add noise only if `torch.is_grad_enabled()`, as `dropout_mask` does."
+            f"The edited code in {FOLDER} gives different logits each time for the same input, so evaluations would "
+            "be random too. Mindling never calls `eval()`: add noise only if `torch.is_grad_enabled()`, as "
+            "`dropout_mask` does."
         )
     return Edit(fingerprint, {name: (FOLDER / name).read_bytes() for name in SOURCE_FILES})
 

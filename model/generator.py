@@ -274,7 +274,10 @@ def _cache_works_for(config: ModelConfig, fingerprint: tuple[float, ...]) -> boo
     except Exception:  # The plain pass has run already, so it is the cache that the edit cannot cope with.
         works = False
     if not works:
-        say("With this edit of the model, the cache would give other results. Generating without it, which is slower.")
+        say(
+            "With this edit of the model, the key-value cache would give wrong results. Generating without it, which "
+            "is slower."
+        )
     return works
 
 

@@ -10,17 +10,17 @@ class Sampling:
     max_new_tokens: int = 256
     """Stop after this many tokens."""
     temperature: float = 0.8
-    """Higher is more varied. 0 always takes the likeliest token, and is the default in a chat with an FAQ's bot."""
+    """Higher is more varied. 0 always takes the likeliest token, and is the default for a model trained on an FAQ."""
     top_k: int = 0
-    """Choose among this many likeliest tokens. 0 keeps all."""
+    """Choose each token from only this many of the likeliest ones. 0 allows all."""
     top_p: float = 0.95
     """Choose among the likeliest tokens that together hold this probability."""
     repetition_penalty: float = 1.0
     """Above 1, tokens already in the text become less likely."""
     presence_penalty: float = 0.0
-    """Taken from the logit of each token that the reply has used. From -2 to 2."""
+    """Above 0, a token becomes less likely once the reply has used it. From -2 to 2."""
     frequency_penalty: float = 0.0
-    """Taken from a token's logit for every time that the reply has used it. From -2 to 2."""
+    """Above 0, a token becomes less likely each time that the reply uses it. From -2 to 2."""
     seed: int | None = None
     """Makes the output repeatable."""
 

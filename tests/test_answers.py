@@ -23,12 +23,11 @@ from mindling.train.data.rows.checking import reader_of
 from mindling.train.options.data import DataOptions
 from mindling.train.options.facts import DataFacts
 from mindling.train.options.settings import saved_settings
-from mindling.train.report.next_steps import NextSteps
 from mindling.train.report.verdict import Verdict, read_verdict
 
 SORRY = "Sorry, I do not know that."
 BY_THE_LOSS = Verdict(False, "By the loss.", "more chats")
-STEPS = SimpleNamespace(more_training=lambda: "more training", plan_step=None, setting=NextSteps(None).setting)
+STEPS = SimpleNamespace(more_training=lambda: "more training", plan_step=None)
 TOPICS = [" ".join(words) for words in product(ENGLISH, repeat=3)]
 
 
@@ -98,13 +97,13 @@ def test_declines_do_not_count_as_answers(tmp_path):
     only_declines = {part: [each.answer == SORRY for each in questions] for part, questions in quiz.parts.items()}
     verdict = quiz.verdict(only_declines, BY_THE_LOSS, STEPS)
     assert verdict.is_poor and verdict.advice == "more training"
-    for words in ("trained on, it gets 0 of 6", "wordings it gets 0 of 2", "spelling gets 2 of 2", "gets 23 of 23"):
+    for words in ("trained on, it gets 0 of 6", "differently, it gets 0 of 2", "spelling gets 2 of 2", "gets 23 of 23"):
         assert words in verdict.finding
     assert quiz.verdict(only_declines | {OWN: [True] * 6}, BY_THE_LOSS, STEPS).is_poor
 
     counts = beside_lookup([Answer(*pair, SORRY) for pair in held_out], quiz.taught)
     assert (counts["asked"], counts["model_right"], counts["lookup_right"]) == (2, 0, sum(quiz.lookup_marks))
-    assert "answers 0% rightly" in in_words(counts)[0] and "23 of 23" in in_words(counts)[-1]
+    assert "answers 0% correctly" in in_words(counts)[0] and "23 of 23" in in_words(counts)[-1]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +122,18 @@ def test_fixed_answers_are_held_against_the_lookup(own, new, is_poor, advice):
     assert verdict.is_poor == is_poor and advice in verdict.advice and not quiz.parts[STOCK]
     assert "never taught (5)" in verdict.finding and ("no time" in verdict.finding) == (new is None)
     assert "could not check its answers" in quiz.verdict({}, BY_THE_LOSS, STEPS).finding
+
+
+@pytest.mark.parametrize("said_to_be_fixed", [None, False, True])
+def test_only_fixed_answers_get_advice_for_an_faq(said_to_be_fixed):
+    quiz = Quiz.of(Taught(asked(faq(9)), said_to_be_fixed), [])
+    verdict = quiz.verdict({OWN: [True] * 9}, BY_THE_LOSS, STEPS)
+    if said_to_be_fixed:
+        assert "more wordings" in verdict.advice
+    else:
+        assert verdict.advice == BY_THE_LOSS.advice and "faq" not in verdict.finding.lower()
+        assert "repeats 9 of 9" in verdict.finding
+        assert quiz.verdict({}, BY_THE_LOSS, STEPS) == BY_THE_LOSS
 
 
 def test_the_lookup_goes_by_rare_runs_of_characters():
@@ -145,7 +156,7 @@ def test_unknown_answers_are_counted_and_not_judged_until_the_user_says(tmp_path
     )
     mindling(*words, "--batch_size", 2, "--out_dir", unknown := tmp_path / "unknown")
     verdict = read_verdict(unknown)
-    assert "repeats 0 of 100 (0%)" in verdict.finding and "--config faq" in verdict.finding
+    assert "repeats 0 of 100 (0%)" in verdict.finding and "--config faq" not in verdict.finding
     assert load_model(unknown).sampling.temperature > 0
     if count < 1000:
         assert not verdict.is_poor and "by heart" in verdict.finding and "--val_fraction 0.1" in verdict.advice

@@ -42,9 +42,10 @@ def test_the_plan_feeds_sft_reports_the_lookup_and_pays_once(tmp_path, base_mode
         said = Process(["run", plan], {"MINDLING_TEACHER_KEY": KEY}).wait(seconds=300).err
         assert "0 steps to run" in mindling("run", plan, "--dry_run").err
 
-        finding = "the model answers 0% rightly, word for word. A lookup by spelling in its training "
+        finding = "the model answers 0% correctly, word for word. Simply looking up the training question "
         report = (out / "report.html").read_text()
-        assert f"{finding}data gets 50%. The training data has 1 of these very questions." in said and finding in report
+        rest = "with the most similar spelling gets 50%. The training data has 1 of these very questions."
+        assert finding + rest in said and finding in report
         assert "the worst answers" in report and "&lt;b&gt;ferry" in report and KEY not in said + str(contents(out))
         card = mindling("push", "--model", out / "sft", "--repo_id", "ada/bot", "--dry_run").out
         assert "model-written chats, by `wise`" in card and "found this model poor" in card and "not sample" in card

@@ -94,7 +94,7 @@ def test_with_no_weight_on_the_teacher_it_is_sft(command, tmp_path):
 def test_a_teacher_is_asked_only_what_it_has_learned(command, distill, teacher, tmp_path):
     _, *on_chats = command(run := tmp_path / "run", "sft", max_steps=1, teacher=teacher)
     assert "has not learned to chat" in mindling("distill", *on_chats, code=2).err
-    assert "knows only 48 positions" in mindling(*distill(run, max_seq_len=512), code=2).err
+    assert "can read only 48 tokens" in mindling(*distill(run, max_seq_len=512), code=2).err
     assert not run.exists()
     mindling(*distill(run, max_seq_len=None, max_steps=1))
     assert load_model(run).model.config.max_position_embeddings == 48

@@ -232,7 +232,7 @@ def test_an_edit_that_training_would_pass_by_is_refused(monkeypatch, tmp_path, c
 
 def test_noise_that_would_reach_the_held_out_loss_is_refused(monkeypatch):
     monkeypatch.setattr(gpt.FeedForward, "forward", activation(nn.Dropout(0.1)))
-    with pytest.raises(MindlingError, match="other logits each time"):
+    with pytest.raises(MindlingError, match="different logits each time"):
         function.edit_of(CONFIG)
 
 

@@ -40,7 +40,7 @@ def test_a_blow_up_in_such_data_is_still_caught_within_the_patience(tmp_path, ea
     faults.inject(monkeypatch, blow_up_at=150)
     said = mindling(*easy_stretch, "--save_interval", 20, "--max_steps", 200).err
     assert "step 154: rollback: the loss spiked" in said
-    assert "on the probe rows" in said
+    assert "on a fixed sample of rows" in said
     assert events(tmp_path / "run") == ["rollback"]
 
 
@@ -54,7 +54,7 @@ def test_a_checkpoint_that_was_saved_after_the_damage_is_passed_by(tmp_path, com
     faults.inject(monkeypatch, blow_up_at=17)
     monkeypatch.setattr(Guard, "judge", lambda *_: None)  # As if noise had hidden the spike.
     said = mindling(*command(tmp_path, max_steps=24, learning_rate=0.01, save_interval=3)).err
-    assert "step 21: rollback: the loss spiked (on the probe rows" in said
+    assert "step 21: rollback: the loss spiked (on a fixed sample of rows" in said
     assert "back to step 15" in said
 
 

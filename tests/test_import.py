@@ -143,5 +143,5 @@ def test_the_other_generations_tokenizer_is_refused(run_import, tmp_path, qk_nor
     Tokenizer(backend._tokenizer).save(tmp_path / "theirs")
     state, given = minimind_state(tiny_model(350, qk_norm=qk_norm)), {"tokenizer": tmp_path / "theirs"}
     said = run_import(state, *HEADS, **given, trust=False, code=2).err
-    assert ("whose ids mean other things" in said) == (qk_norm != (added == 36))
+    assert ("whose ids stand for other tokens" in said) == (qk_norm != (added == 36))
     run_import(state, *HEADS, **given)

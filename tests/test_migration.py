@@ -86,7 +86,7 @@ def test_keys_that_a_new_run_would_have_to_dismiss_change_nothing(command, monke
         patch.setattr("mindling.train.run.main.identity_of", as_earlier)
         mindling(*words)
     shutil.copytree("whole", "stopped", ignore=shutil.ignore_patterns("model", "step-000004"))
-    assert "may make more of the keys" in mindling("sft", "--out_dir", "stopped", "--resume").err
+    assert "may train on more of the keys" in mindling("sft", "--out_dir", "stopped", "--resume").err
     assert_same_run(Path("stopped"), Path("whole"))
     assert "Finished: 5" in mindling("sft", "--out_dir", "stopped", "--resume", "--max_steps", 5).err
 

@@ -152,7 +152,7 @@ def test_finished_steps_stay_and_changed_ones_are_named(finished, command, tmp_p
         ({"grpo": {"reward": "absent.py:f"}}, "[grpo]: --reward absent.py:f names no Python file"),
         ({"distill": {}}, "[distill]: distill needs a model to learn from"),
         ({"push": {}}, "[push]: It needs repo_id"),
-        ({"chat": {}}, "no command that a plan can run"),
+        ({"chat": {}}, "not a command that a plan can run"),
         ({"sead": 1}, "Did you mean seed?"),
         ({"max_minutes": 0}, "above 0"),
         ({"keep_checkpoints": 10**12}, "[pretrain].\nChecking [sft].\nChecking [export].\nError: The plan needs about"),

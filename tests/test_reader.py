@@ -267,7 +267,7 @@ def test_the_plain_report_highlights_what_is_trained(tmp_path, base_model):
     out = mindling("inspect", "--data_path", data, "--tokenizer", base_model, "--show", 1).out
     assert f"<|im_start|>[[{TEXTS[0]}<|im_end|>]]" in out
     assert "7 x text without markers" in out
-    assert "at a fixed width" in out
+    assert "if all were padded to --max_seq_len" in out
 
 
 class DatasetHub(BaseHTTPRequestHandler):

@@ -42,7 +42,7 @@ def test_the_command_writes_what_transformers_opens(tmp_path, text_file):
     text = "The cat 小猫 12345 e\u0301 🙂\n\n<think> x"
     assert theirs(text).input_ids == [ours.start_id, *ours.encode(text)]
     assert len(theirs) == ours.vocab_size == 320
-    assert "bytes a token" in result.out
+    assert "the average token covers" in result.out
     assert "another --out_dir" in mindling("tokenizer", "--data_path", text_file, "--out_dir", tmp_path, code=2).err
 
 

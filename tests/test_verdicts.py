@@ -50,7 +50,7 @@ def test_a_last_loss_a_hair_above_the_best_is_not_overfitting(last_loss, compres
         (
             {"max_steps": 900},
             "base",
-            "max_steps under [base], such as 3600, and then the plan's command with --redo base",
+            "max_steps under [base], such as 3600, and then running the plan again with --redo base",
         ),
         ({"max_minutes": 3}, "base", "a higher max_minutes in the plan"),
     ],

@@ -125,9 +125,9 @@ class ResultChooser:
     def _describe(self, chosen: Candidate) -> str:
         size, step, last_step = self.evaluator.size, chosen.state.step, self.evaluator.progress.step
         if not size.is_enough:
-            why = f", since {size} cannot show that others are better" if size.rows else ""
-            return f"The result is the last weights{why}."
+            why = f", since {size} cannot show whether earlier weights were better" if size.rows else ""
+            return f"The saved model has the last weights{why}."
         weights = "the last weights" if step == last_step else f"the weights at step {step:,} of {last_step:,}"
         if chosen.is_average:
             weights = f"the running average of {weights}"
-        return f"The result is {weights}, which did best on {size}."
+        return f"The saved model has {weights}, which did best on {size}."

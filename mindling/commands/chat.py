@@ -44,7 +44,7 @@ class Options(LoadingOptions, Sampling):
     system: str | None = None
     """A system prompt, in place of the model's default one."""
     thinking: bool | None = None
-    """The switch of a model that can think before it answers. By default, as its template has it."""
+    """Turn thinking on or off, if the model can think before it answers. By default, its chat template decides."""
     tools: Path | None = None
     """A JSON file with a list of functions, as OpenAI describes them. After a call, you type its result."""
 

@@ -93,7 +93,8 @@ def _measured(options: Options) -> "Comparison":
     notes = [EXPLANATION] if files else []
     if files and len(tokenizers) > 1:
         notes.append(
-            "The tokenizers differ, so losses cannot be compared. Bits per byte can, on rows that no model had to cut."
+            "The tokenizers differ, so losses cannot be compared. Compare bits per byte instead, which is measured on "
+            "the rows that fit every model whole."
         )
     notes += [
         f"No row of {table.file} fits every model whole. Raise --max_seq_len." for table in tables if not table.lines

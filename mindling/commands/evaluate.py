@@ -23,11 +23,11 @@ class JudgingOptions(LoadingOptions, DataOptions):
     """How a model is measured."""
 
     max_seq_len: Length | None = None
-    """Positions in one sequence. By default the model's last trained length or 512, times any YaRN factor."""
+    """The most tokens in one sequence. By default the model's last trained length or 512, times any YaRN factor."""
     batch_size: Count = 16
-    """A batch holds at most this many times max_seq_len positions. It does not change the result."""
+    """How many full-length sequences are measured at once. It does not change the result."""
     answers: bool = False
-    """Also generate each chat's last reply, greedily, and judge it against the right one."""
+    """Also have the model write each chat's last reply, with no randomness, and compare it with the right one."""
     max_new_tokens: Count = 256
     """The longest reply."""
     json: bool = False

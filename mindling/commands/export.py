@@ -27,7 +27,7 @@ class Options:
     dtype: str = "fp32"
     """fp32 (or f32) and fp16 (or f16) for either format, bf16 for hf, q8_0 for gguf."""
     rope_scaling_factor: float | None = None
-    """Stretch the model by YaRN to this many times its trained length."""
+    """Let the model read texts this many times as long as those that it was trained on, by the YaRN method."""
     overwrite: bool = False
     """Replace an earlier export at --out."""
 

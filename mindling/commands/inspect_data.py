@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from mindling.console import printable
 from mindling.errors import MindlingError
 from mindling.program import parse_flags
-from mindling.text import counted
+from mindling.text import counted, to_two_digits
 from mindling.train.options.data import MixtureOptions
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Options(MixtureOptions):
     stage: Literal["pretrain", "sft", "dpo"] | None = None
     """Read the rows as this stage would. By default, the stage that they suit."""
     max_seq_len: int | None = None
-    """Positions in one sequence. By default 512, or for long chats what training would fit to them."""
+    """The most tokens in one sequence. By default 512, or for long chats the length that training would choose."""
     batch_size: int = 16
     """The micro-batch for which padding is worked out."""
     show: int = 0
@@ -162,7 +162,8 @@ def _figure_lines(report: dict[str, Any]) -> Iterator[str]:
         where = f"{share:.1%} of the data, from all across it" if share else "a sample from the beginning of the data"
         yield f"Sample     the counts below are for {where}; --no_sample reads it all"
         if share:
-            rows, tokens = (float(f"{report[key] / share:.2g}") for key in ("rows", "target_tokens"))
+            rows = to_two_digits(report["rows"] / share)
+            tokens = to_two_digits(report["target_tokens"] / share)
             yield f"           in all, there are about {rows:,.0f} rows and {tokens:,.0f} trained tokens"
     duplicates = counted(report["duplicates"], "exact duplicate")
     yield f"Rows       {report['rows']:,}, of which {report['bad_rows']:,} bad and {duplicates}"
@@ -176,10 +177,16 @@ def _figure_lines(report: dict[str, Any]) -> Iterator[str]:
         yield "           --json lists more bad rows"
     yield f"Examples   {report['examples']:,}, with {report['target_tokens']:,} trained tokens"
     if report["own_tokenizer"]:
-        yield "           by a tokenizer that was trained on this data just now; --tokenizer gives a model's own counts"
+        yield (
+            "           counted with a tokenizer that was just trained on this data; pass --tokenizer to count with "
+            "your model's"
+        )
     cut, dropped = report["truncated"], report["dropped"]
     yield f"Too long   {counted(report['split'], 'row')} split, {cut:,} cut, {dropped:,} dropped"
-    yield f"Padding    {report['pad_fraction']:.1%} grouped, {report['fixed_pad_fraction']:.1%} at a fixed width"
+    yield (
+        f"Padding    {report['pad_fraction']:.1%} when examples are grouped by length, "
+        f"{report['fixed_pad_fraction']:.1%} if all were padded to --max_seq_len"
+    )
     yield "Lengths"
     tallest = max(bar["sequences"] for bar in report["lengths"]) or 1
     for bar in report["lengths"]:

@@ -20,7 +20,7 @@ class Options:
     runs: tyro.conf.Positional[tuple[Path, ...]]
     """Run folders."""
     by: Axis = "step"
-    """The horizontal axis. Runs with other batch sizes compare by tokens, and those of other speeds by seconds."""
+    """The horizontal axis. Use tokens if the runs differ in batch size, and seconds if they differ in speed."""
     out: Path | None = None
     """The picture. By default curves.png: in the run's folder, or for several runs in the current one."""
 

@@ -35,7 +35,7 @@ class Options:
     out_dir: Path | None = None
     """Overrides the plan's out_dir."""
     max_minutes: float | None = None
-    """Overrides the plan's budget: the minutes that its stages share. Sleep does not count."""
+    """Overrides the plan's budget: the minutes that its stages share, not counting time when the computer sleeps."""
     redo: str | None = None
     """Run this step and those after it afresh. What they made before moves to earlier/."""
     dry_run: bool = False

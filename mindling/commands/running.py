@@ -40,7 +40,7 @@ class LoadingOptions(RunningOptions):
     """How a finished model is loaded."""
 
     rope_scaling_factor: float | None = None
-    """Stretch the model by YaRN to this many times its trained length."""
+    """Let the model read texts this many times as long as those that it was trained on, by the YaRN method."""
 
     def load(self, name: str, to_chat: bool = False) -> "LoadedModel":
         from mindling.model.folder import load_model

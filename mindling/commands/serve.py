@@ -30,9 +30,9 @@ class Options(LoadingOptions, Sampling):
     host: str = "127.0.0.1"
     """The address to listen on. 0.0.0.0 lets in other machines that have the key."""
     port: int = 8000
-    """0 takes any that is free."""
+    """The port to listen on. 0 takes any free port."""
     api_key: str | None = None
-    """Guards the API and the page. $MINDLING_API_KEY hides it from other users. Beyond loopback, one is made."""
+    """The key for the API and the page, or set $MINDLING_API_KEY to hide it. One is made if --host lets others in."""
     allow_origin: tuple[str, ...] = ()
     """The addresses of web apps that may call the API, or of a proxy in front of it, such as http://localhost:3000."""
     max_context: int | None = None
@@ -52,7 +52,8 @@ def main(args: Sequence[str]) -> None:
         or not 0 <= options.port < 65536
     ):
         raise MindlingError(
-            "--max_batch must be at least 1, --max_queue 0, --max_context 2, and --port from 0 to 65535."
+            "--max_batch must be at least 1, --max_queue at least 0, --max_context at least 2, and --port from 0 to "
+            "65535."
         )
     if options.api_key is not None and not options.api_key.strip():
         raise MindlingError("--api_key is empty. Give a key, or leave the flag out.")
@@ -84,7 +85,10 @@ def main(args: Sequence[str]) -> None:
             if loaded.can_chat and not engine.can_chat:
                 warn("This model's chat template is not ChatML, so it is served as one that continues text.")
             _announce(listener, made_key)
-            say(f"A prompt and its reply may have {context:,} tokens. Replies made at once: up to {engine.rows}.")
+            say(
+                f"A prompt and its reply may have {context:,} tokens together. "
+                f"Replies made at once: up to {engine.rows}."
+            )
             settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1, ws="none")
             server = uvicorn.Server(settings)
             # Cutting off a reply at the end is no fault to report.
@@ -120,7 +124,9 @@ def _announce(listener: socket.socket, made_key: str) -> None:
     if is_everywhere:
         lines += [f"From another machine: {url(address)}/{key}" for address in _network_addresses(listener.family)]
     if made_key:
-        lines.append(f"The key is {made_key}, until the server ends. To keep one, set MINDLING_API_KEY.")
+        lines.append(
+            f"The key is {made_key}, until the server ends. For a key that stays the same, set MINDLING_API_KEY."
+        )
     print(*lines, sep="\n", flush=True)
 
 

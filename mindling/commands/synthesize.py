@@ -30,11 +30,11 @@ class Options(RunningOptions, DataOptions):
     teacher: str
     """A run folder, a model folder or a Hub id. With --teacher_url, the name of a model there."""
     out_dir: Path
-    """Gets train.jsonl and validation.jsonl. Use it again, and no finished request is repeated."""
+    """The folder for train.jsonl and validation.jsonl. If you use it again, finished requests are not repeated."""
     teacher_url: str | None = None
     """An OpenAI-style endpoint, such as http://localhost:11434/v1. Its key is read from MINDLING_TEACHER_KEY."""
     wordings: Count = 16
-    """Of each question, beside the first."""
+    """How many more ways to ask each question the teacher should write."""
     greeting: str | None = None
     """The reply to a greeting. With "", no greetings are written."""
     decline: str | None = None
@@ -44,13 +44,13 @@ class Options(RunningOptions, DataOptions):
     concurrency: Count = 8
     """Requests that are sent to --teacher_url at once."""
     timeout: Positive = 300.0
-    """Seconds in which --teacher_url answers no request at all, before one is tried again."""
+    """Try a request again after --teacher_url has answered none for this many seconds."""
     extra_body: str | None = None
     """More fields for each request to --teacher_url, as JSON: '{"top_k": 20}'. A null leaves a field out."""
     allow_gaps: bool = False
     """Write the chats even if some requests keep failing, and name what is missing."""
     max_new_tokens: Count | None = None
-    """The teacher's longest reply. By default 320 at first, or at --teacher_url 2048, and 8192 for one that thinks."""
+    """The teacher's longest reply. By default 320 at first. With --teacher_url it is 2048, or 8192 if it thinks."""
     seed: CountOrZero = 0
     """With another seed, every request is made anew."""
     replies: Path | None = None

@@ -43,6 +43,9 @@ def main(args: Sequence[str]) -> None:
     if texts := [text for record in held_out for text in record]:
         tokens = sum(map(len, tokenizer.encode_batch(texts)))
         size, characters = sum(len(text.encode()) for text in texts), sum(map(len, texts))
-        print(f"On held-out text: {size / tokens:.2f} bytes a token, {characters / tokens:.2f} characters a token.")
+        print(
+            f"On held-out text, the average token covers {size / tokens:.2f} bytes, or {characters / tokens:.2f} "
+            "characters."
+        )
     else:
         print("There are too few rows to measure its compression on held-out text.")

@@ -113,8 +113,8 @@ def refuse_mixed_generations(config: ModelConfig, tokenizer: Tokenizer) -> None:
     if (theirs := TOKENIZERS.get(len(tokenizer.backend.get_added_tokens_decoder()), weights)) != weights:
         where = "the model/ folder of MiniMind's repository" if config.qk_norm else "jingyaogong/MiniMind2"
         raise MindlingError(
-            f"These are {weights}'s weights, but the tokenizer is {theirs}'s, whose ids mean other things. Give "
-            f"--tokenizer {where}. If you did train them with this one, add --trust_tokenizer."
+            f"These are {weights}'s weights, but the tokenizer is {theirs}'s, whose ids stand for other tokens. For "
+            f"--tokenizer, give {where}. If you did train them with this one, add --trust_tokenizer."
         )
 
 

@@ -55,7 +55,10 @@ def taught_to(model: str) -> Taught | None:
     try:
         return Taught.read(reader_of(open_inputs(paths, options), Chats(), options), settings.get("fixed_answers"))
     except MindlingError as error:
-        warn(f"There is no lookup to compare with, since the model's training data cannot be read. {error}")
+        warn(
+            "The model's training data cannot be read, so the model cannot be compared with simply looking up the "
+            f"answers there. {error}"
+        )
         return None
 
 
@@ -93,8 +96,8 @@ def in_words(counts: dict[str, int]) -> list[str]:
     sentences = _on_answers(counts) if counts["asked"] else []
     if "stock_asked" in counts:
         sentences.append(
-            "Questions that should get a stock reply, such as a decline, are counted apart: "
-            f"the model gives it to {counts['stock_right']:,} of {counts['stock_asked']:,}."
+            "Questions that should get a stock reply, such as a decline, are counted separately: the model gives the "
+            f"right one to {counts['stock_right']:,} of {counts['stock_asked']:,}."
         )
     return sentences
 
@@ -102,13 +105,13 @@ def in_words(counts: dict[str, int]) -> list[str]:
 def _on_answers(counts: dict[str, int]) -> list[str]:
     share = {name: f"{count / counts['asked']:.0%}" for name, count in counts.items()}
     sentences = [
-        f"Of {counted(counts['asked'], 'question')}, the model answers {share['model_right']} rightly, word for word. "
-        f"A lookup by spelling in its training data gets {share['lookup_right']}."
+        f"Of {counted(counts['asked'], 'question')}, the model answers {share['model_right']} correctly, word for "
+        f"word. Simply looking up the training question with the most similar spelling gets {share['lookup_right']}."
     ]
     if counts["model_nearest"] - counts["model_right"] > counts["asked"] / 20:
         sentences.append(
-            "Counting any reply that is more like the right answer than like the others, "
-            f"the model gets {share['model_nearest']} and the lookup {share['lookup_nearest']}."
+            "If a reply counts as right when it is closer to the right answer than to any other, the model gets "
+            f"{share['model_nearest']} and the lookup {share['lookup_nearest']}."
         )
     if counts["trained_on"]:
         sentences.append(f"The training data has {counts['trained_on']:,} of these very questions.")

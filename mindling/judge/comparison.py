@@ -14,8 +14,8 @@ from mindling.text import counted
 from mindling.train.report.page import write_html
 
 EXPLANATION = (
-    "Brackets hold 95% intervals. Each change is against the first model, on the same rows. One whose interval "
-    "includes 0 may be noise, and about one in twenty that are noise will still be marked."
+    "Brackets hold 95% intervals. Each model is compared with the first one, on the same rows. If the interval of a "
+    "change includes 0, the change may be due to chance. About one in twenty chance changes is still marked as clear."
 )
 
 # Which model is better goes by the first of these that tells them apart. What a model says counts before its loss.
@@ -77,7 +77,7 @@ class Comparison:
     @property
     def conclusions(self) -> list[str]:
         if not self.tables:
-            return ["Nothing was measured, so this cannot say which model is better. With --data_path it does."]
+            return ["Nothing was measured, so this cannot say which model is better. To find out, pass --data_path."]
         return [table.conclusion(self.models) for table in self.tables if table.lines]
 
     def to_json(self) -> dict[str, Any]:

@@ -21,7 +21,8 @@ SHOWN_FIGURES = ("loss", "bits_per_byte", "reward", "reward_accuracy")
 SAME_TOKENS = 0.05
 EXPLANATION = (
     "The spread is the standard deviation between seeds. Brackets hold the 95% interval of a change, by Student's t. "
-    "Of changes that do nothing, about one in twenty will still seem clear, so confirm a small one with more seeds."
+    "About one in twenty changes that have no effect will still look clear by chance, so confirm a small difference "
+    "with more seeds."
 )
 
 
@@ -134,17 +135,19 @@ def _finding(first: Variant, other: Variant) -> Finding:
         reading = "With one seed of each, that may be chance. Run each again with another --seed."
     elif interval[0] <= 0 <= interval[1]:
         verdict = "no clear difference"
-        reading = "The spread between seeds can explain that."
+        reading = "Runs that differ only in their seed can differ that much."
     else:
         is_better = change > 0 if figure == "reward" else change < 0
         verdict = "better" if is_better else "worse"
-        reading = "That is beyond the spread between seeds."
+        reading = "That is more than a different seed would explain."
     if interval:
         measured += f" ({interval[0]:+.4f} to {interval[1]:+.4f})"
     sentence = f"{verdict}. {measured}. {reading}"
     tokens = fmean(run.tokens for run in other.runs) / fmean(run.tokens for run in first.runs)
     if abs(tokens - 1) > SAME_TOKENS:
-        sentence += f" It also read {tokens:.2f} times as many tokens. To rule that out, give both one --max_tokens."
+        sentence += (
+            f" It also read {tokens:.2f} times as many tokens. To rule that out, give both the same --max_tokens."
+        )
     return Finding(verdict, sentence, figure, change, interval)
 
 
@@ -161,7 +164,7 @@ def _figure_to_judge(runs: list[RunRecord]) -> str:
 def _why_not_comparable(first: Variant, other: Variant, figure: str) -> str | None:
     runs = first.runs + other.runs
     differing = {name for name, value in first.settings.items() if other.settings.get(name) != value}
-    same_rows = "Train them with one --val_path, or give this command a --data_path that none of them has seen."
+    same_rows = "Train them with the same --val_path, or give this command a --data_path that none of them has seen."
     if "stage" in differing:
         return "They are of different stages. Give this command a --data_path, to measure both on the same rows."
     if not (first.has(figure) and other.has(figure)):

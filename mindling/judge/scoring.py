@@ -80,7 +80,10 @@ class Scorer:
                 f"No row of {file.name} has anything to measure within {self.max_seq_len} tokens. Raise --max_seq_len."
             )
         if cut := sum(scores.is_cut):
-            say(f"{file.name}: {counted(cut, 'row')} over --max_seq_len; {left_out:,} left out, the rest cut.")
+            say(
+                f"{file.name} has {counted(cut, 'row')} longer than --max_seq_len: {left_out:,} left out, and the "
+                "rest cut short. To measure them whole, raise --max_seq_len."
+            )
         if unanswered := int(np.isnan(scores.terms.get("stopped", np.zeros((0, 1)))[:, 0]).sum()):
             say(f"{file.name}: {unanswered:,} questions do not fit the model's context, and were not asked.")
         return scores

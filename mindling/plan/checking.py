@@ -106,7 +106,10 @@ def _count_weights(plan: Plan, step: Step, options: Any, known: dict[str, int]) 
         teacher = load_teacher(options)
     if is_yet_to_be_made(options.model):
         if isinstance(options, PretrainOptions) and (options.preset or options.shape_flags):
-            raise MindlingError('It sets a shape, but goes on from the step before. For a new model, add model = "".')
+            raise MindlingError(
+                "It sets a shape, but it continues the model of the step before, whose shape cannot change. "
+                'For a new model, add model = "".'
+            )
         return known[str(Path(options.model))]
     if not step.trains:
         return sum(weight.numel() for weight in load_model(options.model).model.parameters())

@@ -105,7 +105,10 @@ def _what_to_run(plan: Plan, ledger: Ledger, redone: list[Step]) -> tuple[list[S
         left = _seconds_left(plan, ledger, afresh)
         has_time = _seconds_for(to_run[to_run.index(step) :], entry, left) > OVERHEAD_SECONDS
         if checkpoint_folders(Path(str(step.result))) and (has_time or not entry.cut_short_by):
-            say(f"[{step.name}] was cut short. It goes on, and whatever was built on it is made again.")
+            say(
+                f"[{step.name}] was cut short. It will continue now, and the steps that were built on it will run "
+                "again."
+            )
             entry.finished = False
         else:
             entry.cut_short_by = plan.settings.max_minutes
@@ -144,7 +147,9 @@ def _run(plan: Plan, remaining: list[Step], ledger: Ledger, end: float, command:
         kind = DivergedError if code == DivergedError.exit_code else MindlingError
         error = kind(f"[{step.name}] has failed, and the lines above say why. When that is mended, {again}")
         # The terminal has shown the step's own output. The report has not, so it shows this note first.
-        error.add_note(cause or f"[{step.name}] has ended with exit code {code}. Only its terminal has the cause.")
+        error.add_note(
+            cause or f"[{step.name}] has ended with exit code {code}. The cause was printed only in its terminal."
+        )
         raise error
     note_end(step, entry, plan.settings.max_minutes)
     note_time()
@@ -183,8 +188,8 @@ def _share(remaining: list[Step], entry: Entry | None, seconds_left: float) -> f
 
 def _out_of_time(step: Step) -> MindlingError:
     return MindlingError(
-        f"The plan's max_minutes leave no time for [{step.name}], since what earlier starts have taken stays spent. "
-        "Raise max_minutes or leave it out, and run the plan again."
+        f"The plan's max_minutes leave no time for [{step.name}], because the time used by earlier runs of this plan "
+        "counts too. Raise max_minutes or leave it out, and run the plan again."
     )
 
 
@@ -195,7 +200,7 @@ def _time_limits(step: Step, entry: Entry, seconds: float) -> dict[str, Any]:
         has_length = known & {"epochs", "max_steps", "max_tokens"} and "max_minutes" not in step.values
         return {"max_minutes": MINUTES_IN_A_YEAR} if entry.max_minutes and has_length else {}
     seconds = max(seconds, 0)
-    say(f"It has up to {duration(seconds)}.")
+    say(f"This step may take up to {duration(seconds)}.")
     # The stage's own clock starts only once it has been launched.
     limits = {"within_minutes": max(seconds - OVERHEAD_SECONDS / 2, 1e-3) / 60}
     # Pretraining goes over its data as often as the time allows. Fine-tuning keeps its length, lest it overfit.

@@ -86,8 +86,8 @@ def review(step: Step, ledger: Ledger, budget: float | None, redo_command: str) 
         refused += [change for key, change in flags.items() if key not in step.values and _run_keeps(entry, key)]
     if refused:
         raise MindlingError(
-            f"[{step.name}] has changed since it ran: {'; '.join(refused)}. Put that back, or run it and the "
-            f"steps after it again with `{redo_command} {step.name}`, which keeps what they made in earlier/."
+            f"[{step.name}] has changed since it ran: {'; '.join(refused)}. Undo that change, or run this step and "
+            f"the later ones again with `{redo_command} {step.name}`. Their old results are then kept in earlier/."
         )
     if entry.finished:
         entry.settings, entry.inputs = settings_of(step), then | now

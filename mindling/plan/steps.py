@@ -118,7 +118,7 @@ def _step(plan: Plan, title: str, table: dict[str, Any], shared: dict[str, Any],
     where, command = f"[{title}] in {plan.name}", table.pop("command", title)
     if not isinstance(command, str) or command not in kinds:
         raise MindlingError(
-            f"{where} is no command that a plan can run: {', '.join(kinds)}. "
+            f"{where} is not a command that a plan can run. The commands are {', '.join(kinds)}. "
             'A step with a name of its own needs a line such as command = "sft".'
         )
     if not re.fullmatch(r"\w[\w-]*", title) or title == "earlier":

@@ -102,7 +102,9 @@ class Engine:
             raise MindlingError(f"This asks for {count} replies, and the limit is {self.most_requests}. Ask for fewer.")
         self.accepted = [request for request in self.accepted if not request.finish]
         if len(self.accepted) + self.preparing + count > self.most_requests:
-            raise BusyError(f"The server has its limit of {self.most_requests} replies in hand. Try again shortly.")
+            raise BusyError(
+                f"The server is busy: it has reached its limit of {self.most_requests} replies. Try again shortly."
+            )
 
     def _work(self) -> None:
         owners: dict[Request, tuple[Job, int]] = {}

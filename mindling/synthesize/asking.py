@@ -148,8 +148,8 @@ class Asker:
 
     def _stop(self, which: str, failure: Failure, more: str = "") -> MindlingError:
         return MindlingError(
-            f"{self.teacher.name} has failed {which}, so no chats were written: {failure.words}.\n{failure.cure}. "
-            f"The whole replies are kept, and the same command asks only for the rest.{more}"
+            f"{self.teacher.name} has failed {which}, so no chats were written: {failure.words}.\n{failure.cure}. The "
+            f"finished replies are kept, so running the same command again asks only for the rest.{more}"
         )
 
     def _refuse_if(self, has_failed: bool, tasks: Sequence[Task], what: str) -> None:

@@ -223,9 +223,12 @@ def _check_url(url: str) -> None:
     except ValueError:
         is_sound = False
     if not is_sound:
-        raise MindlingError("--teacher_url is no web address. It looks like http://localhost:11434/v1.")
+        raise MindlingError("--teacher_url is not a web address. Give one such as http://localhost:11434/v1.")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise MindlingError(f"--teacher_url is shown and stored, so it takes no login or query. Set {KEY_VARIABLE}.")
+        raise MindlingError(
+            "--teacher_url is shown and stored, so it must not hold a login or a query. Put the key in "
+            f"{KEY_VARIABLE} instead."
+        )
 
 
 def _cure_for(status: int) -> str:
@@ -237,4 +240,4 @@ def _cure_for(status: int) -> str:
         return "Lower --concurrency, or check the account's credit"
     if status < 400:
         return "It points to another address, to which nothing is sent unless you give that as --teacher_url"
-    return "Check --teacher, and --teacher_url, which mostly ends in /v1" if status < 500 else "Try again later"
+    return "Check --teacher, and --teacher_url, which usually ends in /v1" if status < 500 else "Try again later"

@@ -48,12 +48,14 @@ class Job:
         thinking = ""
         if most := self.asker.teacher.most_tokens_if_it_thinks:
             thinking = (
-                f" It is asked not to think. If it does all the same, it may write up to {len(requests) * most:,}."
+                f" It is asked not to think. If it does all the same, it may write up to {len(requests) * most:,} "
+                "tokens."
             )
         return (
             f"{self.material} take about {counted(len(requests), 'request')}, in which the teacher reads about "
-            f"{round(read / BYTES_A_TOKEN, -2):,.0f} tokens and writes about {len(requests) * TOKENS_A_REPLY:,}."
-            f"{thinking} Poor replies can make that up to {ROUNDS} times as much."
+            f"{round(read / BYTES_A_TOKEN, -2):,.0f} tokens and writes about "
+            f"{len(requests) * TOKENS_A_REPLY:,}.{thinking} Poor replies are asked for again, which can take up to "
+            f"{ROUNDS} times as much."
         )
 
     def run(self) -> tuple[list[Fact], list[Fact]]:

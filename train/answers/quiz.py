@@ -81,11 +81,10 @@ class Quiz:
     def verdict(self, marks: Marks, by_the_loss: Verdict, next_steps: NextSteps) -> Verdict:
         own = marks.get(OWN, ())
         if not self.taught.has_fixed_answers:
-            return by_the_loss.with_remark(self._on_repeating(own, next_steps))
+            return by_the_loss.with_remark(_on_repeating(own)) if own else by_the_loss
         if not own:
-            return by_the_loss.with_remark("The run could not check its answers, which matter more.")._replace(
-                advice=_real_questions(next_steps)
-            )
+            remark = "The run could not check its answers, which matter more than the loss."
+            return by_the_loss.with_remark(remark)._replace(advice=_real_questions(next_steps))
         new, stock = marks.get(HELD_OUT, ()), marks.get(STOCK, ())
         sentences = [
             f"Of the questions that it was trained on, it gets {_share(own)} right, word for word.",
@@ -103,32 +102,29 @@ class Quiz:
             advice = _real_questions(next_steps)
         return Verdict(is_poor, " ".join(sentences), advice)
 
-    def _on_repeating(self, own: Sequence[bool], next_steps: NextSteps) -> str:
-        finding = f"It repeats {_share(own)} of its training answers word for word" if own else "It was asked nothing"
-        if self.taught.said_to_be_fixed is False:
-            return f"{finding}, which does not count."
-        return (
-            f"{finding}, which does not count, since free-form chats need not be recited. If they are an FAQ, whose "
-            f"answers it has to give, train it with {next_steps.setting('config', 'faq')}."
-        )
-
     def _on_held_out(self, new: Sequence[bool]) -> str:
         if new:
             lookup = _share(self.lookup_marks[: len(new)])
-            finding = f"Of held-out wordings it gets {_share(new)}, where a lookup by spelling gets {lookup}."
+            finding = (
+                f"Of the held-out questions, which are worded differently, it gets {_share(new)} right. Simply "
+                f"looking up the training question with the most similar spelling gets {lookup}."
+            )
         elif self.parts[HELD_OUT]:
             finding = "The run had no time to ask the held-out questions."
         else:
-            finding = "Nothing shows how it does with other wordings, since none was held out."
+            finding = "No other wordings of its questions were held out, so the run cannot tell how it does on them."
         if self.untaught:
             finding += f" Held-out questions whose answers it was never taught ({self.untaught:,}) were not asked."
         return finding
 
     def _on_stock_replies(self, stock: Sequence[bool]) -> str:
         if not stock:
-            return "Nothing shows what it does with a question that the data does not answer."
+            return "Nothing has checked what it says to a question that the data does not answer."
         rows = "held-out" if self.stock_is_held_out else "training"
-        return f"{self.taught.stock_name.capitalize()} are counted apart: of the {rows} ones it gets {_share(stock)}."
+        return (
+            f"{self.taught.stock_name.capitalize()} are counted separately: it gets {_share(stock)} of the {rows} "
+            "ones right."
+        )
 
     def _knows_other_wordings(self, new: Sequence[bool]) -> bool:
         needed = max(MATCHES_LOOKUP * sum(self.lookup_marks[: len(new)]), LEAST_HELD_OUT * len(new))
@@ -140,12 +136,22 @@ class Quiz:
         if self.taught.is_synthesized:
             return "better wordings of each question, from a larger teacher or from real users"
         writer = "`mindling synthesize`" if next_steps.plan_step is None else "a [synthesize] step"
-        return f"more wordings of each question, which {writer} writes: one teaches a string, and several the fact"
+        return (
+            f"more wordings of each question, which {writer} writes. With only one wording, a model may know the "
+            "answer only when it is asked in exactly those words"
+        )
 
 
 def _answers_and_stock(taught: Taught, questions: Sequence[Question]) -> tuple[list[Question], list[Question]]:
     answers = [question for question in questions if not taught.is_stock_reply(question.answer)]
     return answers, [question for question in questions if taught.is_stock_reply(question.answer)]
+
+
+def _on_repeating(own: Sequence[bool]) -> str:
+    return (
+        f"It repeats {_share(own)} of its training answers word for word. "
+        "That is not held for or against it, since these chats were not taken to have fixed answers."
+    )
 
 
 def _real_questions(next_steps: NextSteps) -> str:

@@ -152,7 +152,7 @@ class Recovery:
         earlier = self.guard.recent.probe_losses
         if not self.guard.convicts(probe_loss, earlier):
             return None
-        evidence = f"on the probe rows, from {min(earlier, default=0):.3f} to {probe_loss:.3f}"
+        evidence = f"on a fixed sample of rows, the loss went from {min(earlier, default=0):.3f} to {probe_loss:.3f}"
         return replace(divergence, cause=f"{divergence.cause} ({evidence})")
 
     def _restore_sound_weights(self, steps: list[int]) -> int | None:

@@ -47,7 +47,10 @@ class StopRequest:
             raise KeyboardInterrupt
         if not self.signal_number and is_first_process():
             # Said now, since the launcher may kill us before the save ends. A buffered write is unsafe in a handler.
-            message = f"\nStopping after this update (Ctrl-C again: at once). To resume:\n  {self.resume_command}\n"
+            message = (
+                "\nStopping after this update. Press Ctrl-C again to stop at once. "
+                f"To resume:\n  {self.resume_command}\n"
+            )
             with suppress(OSError):
                 os.write(2, message.encode(errors="surrogateescape"))
         self.signal_number = self.signal_number or number

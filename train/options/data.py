@@ -17,7 +17,7 @@ class DataOptions(Bounded):
     data_path: tuple[str, ...] = ()
     """Files, folders, globs, Hub data sets (USER/NAME), or hf:// and ms:// paths."""
     columns: tuple[str, ...] = ()
-    """ROLE=KEY for keys with unusual names, such as prompt=ask response=reply. A dotted key reaches into a row."""
+    """ROLE=KEY for keys with unusual names, such as prompt=ask response=reply. Write a nested key as outer.inner."""
     encoding: str | None = None
     """The encoding of files that are not UTF-8, such as gb18030 or cp1252."""
     text_key: str = "text"

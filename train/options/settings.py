@@ -75,10 +75,11 @@ def options_from(kind: type[Options], flags: dict[str, Any]) -> Options:
         of_the_shape = (*SHAPE_FLAGS, *EXPERT_FLAGS, "architecture")
         config_file = {key: config_file[key] for key in config_file if key not in of_the_shape}
     saved = _resumed_settings(kind, config_file | flags) if (config_file | flags).get("resume") else {}
-    # A built-in recipe has had its say when the run began. Another optimizer is let through, to be refused by name.
-    config_file = {
-        key: config_file[key] for key in config_file if key not in from_recipes & saved.keys() - {"optimizer"}
-    }
+    # A built-in recipe was applied when the run began, so on resuming it does not override what the run has saved.
+    already_applied = from_recipes & saved.keys()
+    # The optimizer is let through, so that a change of it is refused by name instead of being ignored.
+    ignored = already_applied - {"optimizer"}
+    config_file = {key: value for key, value in config_file.items() if key not in ignored}
     given = config_file | flags
     sample = _sample_settings(kind, saved | config_file, flags)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from mindling.text import to_two_digits
 from mindling.train.progress import RunProgress
 
 # A plan gives each stage the name of its step in this variable.
@@ -30,7 +31,7 @@ class NextSteps:
         return self._redone(self.setting(name, value))
 
     def lower_rate(self) -> str:
-        return self.run_with("learning_rate", float(f"{self.progress.recipe.learning_rate / FACTOR:.2g}"))
+        return self.run_with("learning_rate", to_two_digits(self.progress.recipe.learning_rate / FACTOR))
 
     def more_training(self) -> str:
         """Names the limit that has ended the run."""
@@ -61,4 +62,4 @@ class NextSteps:
         return "a later --end_by or a higher --within_minutes"
 
     def _redone(self, change: str) -> str:
-        return f"{change}, and then the plan's command with --redo {self.plan_step}"
+        return f"{change}, and then running the plan again with --redo {self.plan_step}"

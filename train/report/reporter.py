@@ -75,7 +75,10 @@ class Reporter:
         self.has_estimated = True
         estimate = f"At this speed, the run will take about {duration(seconds_left)} more."
         if seconds_left > LONG_RUN_SECONDS and not (self.progress.recipe.max_minutes or self.progress.deadline):
-            estimate += " For a shorter run, with a model to suit, start again with --max_minutes 60 or any other time."
+            estimate += (
+                " For a shorter run, start again with a time limit, such as --max_minutes 60. The settings are then "
+                "chosen to fit that time."
+            )
         say(estimate)
 
     def _write_row(self, speed: float) -> None:
@@ -127,13 +130,14 @@ SYMPTOMS = {
     "large gradient": Symptom(
         # DPO's loss sums over whole answers, so its norm is this large from the start, and soundly so.
         lambda now: now.grad_norm > 10 * max(1, now.lowest_grad_norm),
-        "The gradient norm stays over 10. Lower --learning_rate, or lengthen the warm-up.",
+        "The gradient norm stays over 10. Lower --learning_rate, or raise --warmup_fraction.",
     ),
     "no gradient": Symptom(
         # Exactly 0 is GRPO with equal rewards, which has a diagnosis of its own.
         lambda now: 0 < now.grad_norm < 1e-5,
-        "The gradient norm has collapsed toward zero. Either the data is learned by heart and the run can end, "
-        "or fp16 loses the gradients: use a larger loss scale, or --dtype bfloat16.",
+        "The gradient norm has collapsed toward zero, so the model has stopped learning. If it knows the data by "
+        "heart, you can end the run. Otherwise float16 may be rounding the gradients to zero: use a larger loss "
+        "scale, or --dtype bfloat16.",
     ),
     "full memory": Symptom(
         lambda now: now.memory_share > 0.8,

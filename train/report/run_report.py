@@ -106,7 +106,10 @@ def _notes(
         )
         done = Length.of_run(settings).share_of_plan(last["step"], last["epoch"], last["tokens"])
         if is_finished and done < 1:
-            yield f"It ended early, at {done:.0%} of its planned length, because its time or its patience ran out."
+            yield (
+                f"It ended early, at {done:.0%} of its planned length, because its time ran out or --patience stopped "
+                "it."
+            )
     for row in rows:
         if row.get("event") == "rollback":
             yield f"Step {row['step']:,}: {row['detail']}."

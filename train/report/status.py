@@ -99,7 +99,7 @@ class LiveReport:
                 write_json(aside, asdict(status))
             if page.exists() and kind_of_page(page) != self.kind:
                 kept = set_aside(page, page.with_stem("report-earlier"))
-                say(f"{page} is not this {self.kind}'s own, and is now {kept}.")
+                say(f"{page} was not written by this {self.kind}, so it has been moved to {kept}.")
             self.write_report(self.folder)
             wanted = max(SECONDS_BETWEEN_WRITES, (time.thread_time() - work_before) / WRITING_SHARE)
             self.interval = min(wanted, 2 * self.interval)  # No later than the page has just been told.

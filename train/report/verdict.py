@@ -108,7 +108,7 @@ class Evidence:
     def verdict(self) -> Verdict:
         verdict = self._on_held_out() if self.after else self._without_held_out()
         if self.after and not self.size.is_enough:
-            verdict = verdict.with_remark("That is only a rough guide, with so little held out.")
+            verdict = verdict.with_remark("That is only a rough guide, because so little data was held out.")
         if exam := self.yardsticks.exam:
             verdict = exam.verdict(self.marks, verdict, self.next_steps)
         if remark := self._how_much_was_read():
@@ -152,8 +152,8 @@ class Evidence:
         (name, theirs), ours = compressed, self.after["val_bits_per_byte"]
         finding = (
             f"It predicts held-out {'text' if self.yardsticks.data == 'text' else 'replies'} "
-            f"{'better' if ours < theirs else 'worse'} than the file compressor {name}: "
-            f"it needs {ours:.3f} bits for each byte, and {name} needs {theirs:.3f}."
+            f"{'better' if ours < theirs else 'worse'} than the file compressor {name}: it needs {ours:.3f} bits for "
+            f"each byte, and {name} needs {theirs:.3f}. Fewer bits are better."
         )
         return Verdict(ours >= theirs, finding, self._cure())
 
@@ -181,7 +181,8 @@ class Evidence:
             harm = f"Its loss on the better answers {self._change_of('val_chosen_loss')}, so it writes them less well."
         elif self._rise_of("val_loss") > NOISE:
             harm = (
-                f"But its DPO loss {self._change_of('val_loss')}: where it has moved the wrong way, it has moved far."
+                f"But its DPO loss {self._change_of('val_loss')}. So on the pairs that it gets wrong, it strongly "
+                "favors the worse answer."
             )
         else:
             kept = f"Its loss on the better answers {self._change_of('val_chosen_loss')}, so it has forgotten little."

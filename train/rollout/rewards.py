@@ -59,7 +59,9 @@ class Rewards:
             )
         self.names = [spec.rpartition(":")[2] for spec in specs]
         if len(set(self.names)) < len(specs):
-            raise MindlingError("Two of --reward have the same name, under which they are logged. Rename one.")
+            raise MindlingError(
+                "Two --reward functions have the same name, so the log could not tell them apart. Rename one."
+            )
         self.users = {name: code.function("--reward", s) for name, s in zip(self.names, specs, strict=True) if ":" in s}
         self.needs_answer = next((spec for spec in specs if spec in NEED_AN_ANSWER), None)
 

@@ -71,7 +71,9 @@ class Tools:
     def __init__(self, specs: Sequence[str], code: UserCode) -> None:
         self.functions = {spec.rpartition(":")[2]: code.function("--tools", spec) for spec in specs}
         if len(self.functions) < len(specs):
-            raise MindlingError("Two of --tools have the same name, by which the model calls them. Rename one.")
+            raise MindlingError(
+                "Two --tools functions have the same name, so the model could not tell them apart. Rename one."
+            )
         self.descriptions = tuple(_description(name, function) for name, function in self.functions.items())
 
     def run(self, asked: ToolCall) -> str:

@@ -58,7 +58,8 @@ def fitted_to_chats(tokenizer: Tokenizer, reader: Reader, learns_to_think: bool)
         notes.append("Every row has the same system prompt, so that becomes the model's default.")
     elif own.default_system not in prompts:
         notes.append(
-            "Every row has a system prompt, and they differ. So give the model one too, as with chat --system."
+            "Every row has a system prompt, and they differ. Give the model one when you use it too, as with "
+            "`mindling chat --system`."
         )
 
     replies = [body_of(message) for chat in chats for message in chat.messages if message.trained]
@@ -66,8 +67,8 @@ def fitted_to_chats(tokenizer: Tokenizer, reader: Reader, learns_to_think: bool)
     if learns_to_think and switch is None and FEWEST_PLAIN_SHARE * len(replies) <= plain < len(replies):
         switch = NEW_SWITCH
         notes.append(
-            "Some replies begin with a thought and some do not, so the model gets a switch. It will answer at once, "
-            "unless it is told to think, as with chat --thinking."
+            "Some replies begin with a thought and some do not, so the model gets a switch that turns thinking on or "
+            "off. It will answer at once, unless it is told to think, as with `mindling chat --thinking`."
         )
     return Fitted(replace(tokenizer, chat_template=our_template(system, switch)), notes)
 

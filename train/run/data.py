@@ -191,7 +191,10 @@ class RunData:
     def _hold_out_a_share(self, fraction: float) -> None:
         reader, by_source = self.reader, hold_out(self.reader, fraction, by_prompt=not self.was_migrated)
         if fraction and not any(by_source):
-            say("There are too few rows to hold any out, so the run has no held-out loss. --val_path gives one.")
+            say(
+                "There are too few rows to hold any out, so the run has no held-out loss. To get one, give other rows "
+                "to --val_path."
+            )
         self.held_out_records = records = [record for each in by_source for record in each]
         self.held_out_by_source = by_source if by_source[1:] else []
         if self.was_migrated:
@@ -269,7 +272,9 @@ class RunData:
         """This process's share, or None if the run has nothing to evaluate on."""
         batches = self.batches_of(self.held_out_records, tokenizer, recipe)
         if self.held_out_records and batches is None:
-            warn("No held-out row fits --max_seq_len, so the run has no held-out loss.")
+            warn(
+                "No held-out row fits --max_seq_len, so the run has no held-out loss. To get one, raise --max_seq_len."
+            )
         return batches
 
     def batches_of(self, records: list[Any], tokenizer: Tokenizer, recipe: Recipe) -> list[Batch] | None:

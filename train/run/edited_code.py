@@ -25,7 +25,7 @@ def check_edited_code(shape: ModelConfig, will_push: bool) -> None:
             "training does not call GPT.forward or GPT.logits: train/objectives/next_token.py applies the last norm "
             f"and the output layer itself.{with_experts if shape.num_experts else ''} Make the same edit there."
         )
-    say(f"The model's code in {FOLDER} has been edited. This model will open only with code that computes the same.")
+    say(f"The model's code in {FOLDER} has been edited. This model can be loaded only while the code has that edit.")
 
 
 def _training_computes_forward(shape: ModelConfig) -> bool:

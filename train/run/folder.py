@@ -63,7 +63,8 @@ def refuse_occupied(options: TrainOptions) -> None:
     found = [name for name in RUN_CONTENTS if (folder / name).exists()]
     if found and not is_run:
         raise MindlingError(
-            f"{folder} has no run of Mindling's to --resume, and its {found[0]} would be lost. Use another --out_dir."
+            f"{folder} is not a Mindling run that --resume could continue, and a new run would overwrite its "
+            f"{found[0]}. Use another --out_dir."
         )
     if found and not options.resume:
         raise MindlingError(
@@ -178,17 +179,13 @@ def earlier_run(options: TrainOptions) -> EarlierRun | None:
 
 
 def initial_model_of(stage: Stage, earlier: EarlierRun | None) -> InitialModel:
-    # The checkpoint of an adapter has no config.json. Its base is checked when that is loaded.
-    if earlier and (earlier.checkpoint / "config.json").is_file():
-        require_function_of(earlier.checkpoint)
-    return _opened_model(stage, earlier)
-
-
-def _opened_model(stage: Stage, earlier: EarlierRun | None) -> InitialModel:
     """A resumed run needs neither --model nor --tokenizer, which may have changed or gone."""
     options = stage.options
     if earlier is None:
         return stage.initial_model(options)
+    # The checkpoint of an adapter has no config.json. Its base is checked when that is loaded.
+    if (earlier.checkpoint / "config.json").is_file():
+        require_function_of(earlier.checkpoint)
     if earlier.had("tokenizer", options.tokenizer):
         options = replace(options, tokenizer=str(earlier.checkpoint))
     if not earlier.had("model", options.model):

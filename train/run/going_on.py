@@ -74,13 +74,16 @@ def origin_of(initial: InitialModel, before: Predecessor, passes: float, longest
 def advice_on_text(origin: Origin, before: Predecessor, shares_text: bool) -> Iterator[str]:
     """`shares_text` is whether any file of the data is one that the model was trained on."""
     if origin.passes >= MANY_PASSES:
-        yield f"The model has read {share_or_times(origin.passes, 'this text')} already. More text would help far more."
+        yield (
+            f"The model has read {share_or_times(origin.passes, 'this text')} already. More text would help far more "
+            "than reading it again."
+        )
     elif 0 < origin.passes < 1:
         yield f"The model has read {share_or_times(origin.passes, 'this text')}, so the run begins with the rest."
     elif before.identity and not shares_text:
         yield (
-            "This is not the text that the model was trained on, and it will forget some of that. "
-            "To keep it, give both texts to --data_path."
+            "This is not the text that the model was trained on, so the model will forget some of the earlier text. "
+            "To prevent that, give both texts to --data_path."
         )
 
 

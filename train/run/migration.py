@@ -65,14 +65,17 @@ def migrate(
     leak = "Rows that are now held out may have been trained on."
     differs, run = [source.fingerprint() for source in reader.files] != saved, options.out_dir
     if differs and options.data_was_mended:
-        say(f"The data has been mended. {kept}, and takes a new order of data. {leak}")
+        say(f"The data has been mended. {kept}, and reads the data in a new order. {leak}")
         return "new order"
     if version == THIS_READER or run is None:
         return None
     if differs:
         if not (changes := changes_in_files(identity, reader, run)):
             return None
-        say(f"This version reads the run's data differently: {changes}. {kept}, and takes a new order of data. {leak}")
+        say(
+            f"This version reads the run's data differently: {changes}. {kept}, and reads the data in a new order. "
+            f"{leak}"
+        )
         return "new order"
     if identity["stage"] == "pretrain":
         return None
@@ -83,7 +86,9 @@ def migrate(
     if not names:
         return None
     # The same lines lie in the same places, so the position holds, and rows that read as before give the same run.
-    say(f"This version may make more of the keys, thoughts, options and tool calls in {some(names)}. {kept}. {leak}")
+    say(
+        f"This version may train on more of the keys, thoughts, options and tool calls in {some(names)}. {kept}. {leak}"
+    )
     return "same order"
 
 

@@ -31,7 +31,7 @@ def describe(options: TrainOptions, recipe: Recipe) -> str:
     by_reason = defaultdict[str, list[str]](list)
     for name, each in explained(options, recipe).items():
         by_reason[each["reason"]].append(_as_flag(name, each["value"]))
-    lines = ["The recipe. Any of these flags overrides its setting:"]
+    lines = ["The recipe. To change a setting, give its flag with another value:"]
     for reason, flags in by_reason.items():
         lines += textwrap.wrap(
             " ".join(flags), WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False

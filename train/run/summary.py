@@ -31,9 +31,15 @@ def announce_recipe(options: TrainOptions, recipe: Recipe, advice: list[str], re
     if not resumed:
         say(describe(options, recipe))
     elif options.accumulation_steps not in (None, recipe.accumulation_steps):
-        say(f"The run keeps its micro-batches ({recipe.micro_batches} an update), so --accumulation_steps is not used.")
+        say(
+            f"A resumed run keeps its micro-batches ({recipe.micro_batches} in each update), so --accumulation_steps "
+            "is not used."
+        )
     if recipe.accumulation_steps > MANY_ACCUMULATION_STEPS:
-        warn(f"{recipe.accumulation_steps} accumulation steps make updates rare. Lower --accumulation_steps.")
+        warn(
+            f"With {recipe.accumulation_steps} accumulation steps, the weights are updated rarely, so the model may "
+            "learn slowly. Lower --accumulation_steps."
+        )
     for sentence in advice:
         say(sentence)
 
@@ -57,9 +63,11 @@ def announce_start(options: TrainOptions, recipe: Recipe, loop: TrainingLoop) ->
         "Precision": loop.recovery.precision.dtype,
         "Processes": accelerator.num_processes,
         "Model": f"{shape}, {parameters:,} parameters" + (f", {trained:,} trained" if trained < parameters else ""),
-        "Update": f"up to {lanes * recipe.batch_size * recipe.max_seq_len:,} tokens; "
-        f"{counted(accelerator.gradient_accumulation_steps, 'accumulation step')} "
-        f"of {recipe.batch_size} x {recipe.max_seq_len}",
+        "Update": (
+            f"up to {lanes * recipe.batch_size * recipe.max_seq_len:,} tokens, in "
+            f"{counted(accelerator.gradient_accumulation_steps, 'accumulation step')} of "
+            f"{counted(recipe.batch_size, 'sequence')} of {recipe.max_seq_len} tokens"
+        ),
         "Planned": _plan(options, recipe, steps_per_epoch),
     }
     say("\n".join(f"{name:<11} {value}" for name, value in lines.items()))
@@ -77,13 +85,13 @@ def announce_already_finished(progress: RunProgress, folder: Path) -> None:
 def announce_extension(loop: TrainingLoop) -> None:
     model, progress = loop.checkpointer.folder / "model", loop.progress
     if model.is_dir() and not progress.finished:
-        say(f"This run has finished before. When it does again, the earlier model moves to {kept_name(model)}.")
+        say(f"This run has finished before. When it finishes again, the earlier model moves to {kept_name(model)}.")
         if result_step(model) == progress.step:
             factor = rate_factor(progress.recipe, progress.step + 1, progress.share) * loop.recovery.rate_factor
             rate = progress.recipe.learning_rate * factor
             say(
-                f"The schedule is stretched over the new length, so the learning rate, which had annealed, "
-                f"goes on at {rate:.2g}. Expect the loss to rise for a while, and to fall again as the rate does."
+                "The learning rate had fallen toward the end of the run. Now that the run is longer, the rate goes on "
+                f"at {rate:.2g}. Expect the loss to rise for a while, and to fall again as the rate does."
             )
 
 
@@ -106,8 +114,8 @@ def closing_lines(loop: TrainingLoop, folder: Path) -> Iterator[str]:
     state, figures = loop.progress.now, read_stages(folder / "model")[-1]["held_out"]
     time = tqdm.format_interval(state.seconds)
     yield (
-        f"Finished: {counted(state.step, 'step')} and {state.tokens:,} tokens in {time}, "
-        f"{state.whole_run.pad_fraction:.1%} padding."
+        f"Finished: {counted(state.step, 'step')} and {state.tokens:,} tokens in {time}. Padding filled "
+        f"{state.whole_run.pad_fraction:.1%} of the batches."
     )
     if figures:
         yield f"Held-out {describe_figures(figures, loop.updater.objective.declared)}."

@@ -28,16 +28,16 @@ def refuse_what_the_teacher_lacks(options: DistillOptions, on_chats: bool, can_c
         )
     if context and context < (options.max_seq_len or 0) and "max_seq_len" in options.given:
         raise MindlingError(
-            f"The teacher knows only {context} positions. Lower --max_seq_len to that, or leave it out."
+            f"The teacher can read only {context} tokens at a time. Lower --max_seq_len to that, or leave it out."
         )
 
 
 def refuse_other_tokenizer(options: DistillOptions, student: Tokenizer, teacher: Tokenizer) -> None:
     if student.fingerprint != teacher.fingerprint:
         raise MindlingError(
-            f"The student and --teacher {options.teacher} have different tokenizers, so an id means another token to "
-            "each. Leave out --model and --tokenizer to start a new student with the teacher's tokenizer, or train on "
-            "text that the teacher has written."
+            f"The student and --teacher {options.teacher} have different tokenizers, so the same id means a different "
+            "token to each of them. Leave out --model and --tokenizer to start a new student with the teacher's "
+            "tokenizer, or train on text that the teacher has written."
         )
 
 

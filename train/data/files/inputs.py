@@ -196,7 +196,7 @@ def _first_time(files: list[Path], opened: set[str], has_weights: bool) -> list[
         twice = f"{some([str(file) for file in again])} is given twice in --data_path"
         if has_weights:
             raise MindlingError(f"{twice}, so it would have two weights. Give each file once.")
-        warn(f"{twice}, and is read only once an epoch. To train more on it, use --data_weights.")
+        warn(f"{twice}, and is read only once in each epoch. To train more on it, use --data_weights.")
     return new
 
 

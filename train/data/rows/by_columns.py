@@ -80,13 +80,13 @@ class ByColumns(Generic[Record]):
         needed = " and ".join(map(repr, self.needs))
         if self.stage != "pretrain" and fields.options and (labels := fields.keys_of("label")):
             flag = self.columns.flag(f"answer={labels[0]}")
-            return BadRowError(f"the row has an exam's options, but no 'answer'; {flag} takes its label for that")
+            return BadRowError(f"the row has an exam's options, but no 'answer'; {flag} uses its label as the answer")
         if self.stage == "sft" and (asked := fields.keys_of("prompt")):
             needed = f"an answer to its {asked[0]!r}, and that is missing or empty"
         whole = Fields(fields.whole, self.columns)
         cures = []
         if as_own := naming(whole, list(self.needs)):
-            cures.append(f"{as_own} reads it so")
+            cures.append(f"{as_own} makes it readable")
         if self.stage == "pretrain" and (as_chat := naming(whole, ["prompt", "response"])):
             cures.append(f"{as_chat} reads it as a chat")
         lists = [key for key, value in whole.left.items() if isinstance(value, list) and value[1:]]
@@ -102,8 +102,8 @@ class ByColumns(Generic[Record]):
                 return f"the row's messages are under an unusual key; {self.columns.flag(f'messages={key}')} reads them"
         if speaker := next((key for key, _ in leaves("", others) if SPEAKER_HINT.search(key)), None):
             return (
-                f"the row names a speaker in {speaker.rpartition('.')[2]!r}, but is no whole chat in a known layout, "
-                f"as is usual in what chat apps export ({fields.keys_found()}). {EXPORT_CURE}"
+                f"the row names a speaker in {speaker.rpartition('.')[2]!r}, but is not a whole chat in a known "
+                f"layout; it may come from a chat app's export ({fields.keys_found()}). {EXPORT_CURE}"
             )
         return None
 
@@ -131,8 +131,8 @@ class ByColumns(Generic[Record]):
             if not whole.keys_of("passage") and not any("." in key for key in keys):
                 cures.append(f"{giving('passage')} before it")
         return BadRowError(
-            f"there is text under {', '.join(map(repr, keys[:8]))} that training would leave out. "
-            f"If it matters, {', and '.join(cures)}. If not, {self.columns.flag(*dismissing(keys))} dismisses it"
+            f"there is text under {', '.join(map(repr, keys[:8]))} that training would leave out. If it matters, "
+            f"{', and '.join(cures)}. If not, {self.columns.flag(*dismissing(keys))} ignores it"
         )
 
 

@@ -173,7 +173,7 @@ def refuse_absent_keys(reader: Reader) -> None:
         role, key = absent[min(absent)]
         found = f" ({Fields(example, reader.columns).keys_found()})" if example else ""
         if key.isdigit() and all("text" in source.format for source in reader.sources):
-            found = ". The file is read as text, since its lines are not parted evenly by tabs, commas or the like"
+            found = ". The file is read as text, since its lines are not split into columns by tabs, commas or the like"
         elif len(absent) == 1 and (close := get_close_matches(key, list(example), 1)):
             found += f". If you meant {close[0]!r}, pass {reader.columns.flag(f'{role}={close[0]}')} instead"
         raise MindlingError(f"--columns names {key!r}, which none of the rows checked has{found}.")

@@ -78,7 +78,8 @@ def hashes_to_skip(reader: Reader, held_out: Sequence[Any], piece_bytes: int | N
 def refuse_if_all_held_out(reader: Reader, hashes: Collection[int], where: str) -> None:
     if hashes and all(reader.is_held_out(record, hashes) for record in reader.sample(LARGEST_SEARCH_BYTES)):
         raise MindlingError(
-            f"Every training row, or its prompt, is in {where} too, and would be held out. Give each other rows."
+            f"Every training row, or its prompt, is in {where} too, and would be held out. Use different rows for "
+            "training and for validation."
         )
 
 

@@ -102,7 +102,7 @@ def _by_turns(fields: Fields, key: str, messages: list[Message]) -> list[Message
         raise BadRowError(
             f"the messages have no 'role', and {doubts[0]!r} may say who speaks, as in what chat apps export. "
             f"{EXPORT_CURE}"
-            + ("" if is_a_log else f". If the user begins and the two take turns, {flag} dismisses that")
+            + ("" if is_a_log else f". If the user begins and the two take turns, {flag} ignores that key")
         )
     return [Message(SIDES[i % 2], without_end_marker(text) if i % 2 else text) for i, text in enumerate(texts)]
 
@@ -112,7 +112,9 @@ def _refuse_newest_first(first: dict[str, Any], last: dict[str, Any]) -> None:
         start, end = str(first[key]), str(last.get(key))
         # Seconds since 1970 and ISO dates both sort as text.
         if all(re.match(r"\d{4}-|\d{10}", time) for time in (start, end)) and start > end:
-            raise BadRowError(f"by their {key!r}, the messages stand newest first. {EXPORT_CURE}")
+            raise BadRowError(
+                f"judging by their {key!r}, the messages are in reverse order, with the newest first. {EXPORT_CURE}"
+            )
 
 
 def _rank(reply: Any) -> float:

@@ -101,7 +101,7 @@ def _refuse_lost_passage(fields: Fields) -> None:
             flag = fields.columns.flag("passage=", f"input={keys[0]}")
             raise BadRowError(
                 f"{keys[0]!r} is empty, though most rows of the file have one; if such questions need none, {flag} "
-                "takes it where there is one"
+                "uses it only in the rows that have one"
             )
 
 

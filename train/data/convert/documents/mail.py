@@ -26,7 +26,10 @@ def read_mail(content: bytes, name: str) -> str:
             # Mail that says GB2312 mostly uses more, all of which GB18030 has.
             text = str(body.get_payload(decode=True), "gb18030" if charset.startswith("gb") else charset)  # type: ignore[arg-type]
         except (UnicodeError, LookupError):
-            raise MindlingError(f"{name} is mail that is not in {charset}, as it says. Save it as text.") from None
+            raise MindlingError(
+                f"{name} is an email that claims to be in {charset}, but cannot be read in that encoding. Save it as "
+                "text."
+            ) from None
         text = read_html(text) if body.get_content_subtype() == "html" else text
     return f"{message.get('Subject', '')}\n\n{text}"
 

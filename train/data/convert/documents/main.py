@@ -66,7 +66,10 @@ def texts_of(path: Path, name: str, suffix: str, encoding: str | None, notes: No
         _refuse_large(path, name, suffix)
         for text in _read(path, name, suffix, encoding, notes):
             if len(UNKNOWN_LETTER.findall(text)) > len(text) / 20:
-                raise MindlingError(f"{name} is garbled, since it does not say what its letters are. Save it as text.")
+                raise MindlingError(
+                    f"{name} is garbled when read, because the file does not record which characters it shows. Save "
+                    "it as text."
+                )
             if text := _tidy(with_plain_letters(text)):
                 is_empty = False
                 yield text
