@@ -90,3 +90,9 @@ def test_every_file_of_a_run_is_as_readable_as_any_new_file(command, tmp_path):
     (tmp_path / "plain").touch()
     modes = {path.stat().st_mode for path in (tmp_path / "run").rglob("*.safetensors")}
     assert modes == {(tmp_path / "plain").stat().st_mode}
+
+
+def test_with_nothing_held_out_the_sample_answers_a_question_of_the_data(tmp_path, base_model):
+    data = write_jsonl(tmp_path / "chats.jsonl", [chat("小猫喜欢？", "绿色的房子。")])
+    flags = ("--data_path", data, "--out_dir", tmp_path / "run", "--max_steps", 1, *QUICK)
+    assert "sample: '小猫喜欢？' ->" in mindling("sft", "--model", base_model, *flags).err

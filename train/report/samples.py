@@ -35,7 +35,7 @@ def text_from_nothing(model: GPT, tokenizer: Tokenizer, held_out: list[Batch]) -
 
 
 def reply_to_a_question(model: GPT, tokenizer: Tokenizer, held_out: list[Batch]) -> Sample:
-    """The question is the shortest of the held-out ones."""
+    """The question is the shortest of the held-out ones, or if there are none, of a few training rows."""
     prompts = [tokens.ids[: tokens.trained.argmax()] for batch in held_out for tokens, *_ in batch.examples]
     greeting = ChatFormat.of(tokenizer).prompt_ids([{"role": "user", "content": "Hello!"}])
     prompt = min(prompts, key=len).tolist() if prompts else greeting

@@ -204,7 +204,9 @@ def _build_loop(
     chosen_samples = ChosenSamples(model, tokenizer, options.sample_prompts, as_chat=stage.try_with == "chat")
 
     def write_samples() -> list[Sample]:
-        return chosen_samples() if options.sample_prompts else [stage.write_sample(model, tokenizer, batches or [])]
+        if options.sample_prompts:
+            return chosen_samples()
+        return [stage.write_sample(model, tokenizer, batches or probe_rows or [])]
 
     def probe() -> float:
         return measure_together(updater, tokenizer, probe_rows or []).means["loss"]

@@ -63,6 +63,6 @@ class Stage:
     exam: Callable[[Reader, Collection[int], list[Any]], Exam] | None = None
     """A test of the finished model, beside the held-out loss. It gets the data, and the held-out hashes and rows."""
     write_sample: Callable[[GPT, Tokenizer, list[Batch]], Sample]
-    """What the model writes, given the held-out batches. It is shown at each evaluation, unless prompts are given."""
+    """What the model writes, given the held-out batches or else a few training rows. Each evaluation shows it."""
     try_with: str
     """The `mindling` command with which to try the result: `chat` for a chat model, or else `generate`."""
