@@ -8,9 +8,11 @@ import json
 import math
 import shlex
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +31,8 @@ from mindling.train.hardware import cpu
 from mindling.train.options.data import DataOptions
 
 POSITIONS, VOCABULARY, HELD_OUT_TOKENS = 256, 2048, 150_000
+POOL_CHARACTERS = 90_000_000
+SPARE_ROWS = 30
 # Runs inside Mindling's process, and adds up the processor time of its loop. Evaluating and compiling are outside.
 CLOCK = """import atexit, sys, time; from mindling.train.loop import TrainingLoop as Loop
 spent, untimed = [], Loop.learn_from_next_batch
@@ -59,25 +63,43 @@ class Options:
 
 
 def prepare(options: Options) -> Path:
-    """Whole documents at random: some to hold out, and as many others as make up the tokens."""
-    folder = options.work_dir / f"text-{options.tokens}"
-    if not (folder / "train.jsonl").exists():
-        reader = Reader.open(options.data_path, Documents(), DataOptions())
-        texts = sorted({" ".join(record) for record in reader.sample(5 * (options.tokens + HELD_OUT_TOKENS))})
-        texts = [texts[index] for index in seeded(0).permutation(len(texts))]
-        tokenizer = Tokenizer.train(texts[len(texts) // 2 :], VOCABULARY)
-        tokenizer.save(folder)
-        ends = torch.tensor([len(ids) + 1 for ids in tokenizer.encode_batch(texts)]).cumsum(0)
-        first, last = (int((ends <= count).sum()) for count in (HELD_OUT_TOKENS, HELD_OUT_TOKENS + options.tokens))
-        # Mindling measures itself on a few training rows. The held-out ones judge it, so it must not choose by them.
-        for name, part in ("held_out", texts[:first]), ("spare", texts[-30:]), ("train", texts[first:last]):
-            (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
+    """Whole documents in a random order. Runs of every length share the tokenizer and the held-out ones."""
+    folder = options.work_dir / "text"
+    if (folder / "pool.jsonl").exists():
+        return folder
+    reader = Reader.open(options.data_path, Documents(), DataOptions())
+    texts = sorted({" ".join(record) for record in reader.sample(POOL_CHARACTERS)})
+    texts = [texts[index] for index in seeded(0).permutation(len(texts))]
+    tokenizer = Tokenizer.train(texts[-len(texts) // 10 :], VOCABULARY)
+    tokenizer.save(folder)
+    lengths = [len(ids) + 2 for ids in tokenizer.encode_batch(texts)]  # With the start token and the end token.
+    rows = [json.dumps({"text": text, "tokens": length}) + "\n" for text, length in zip(texts, lengths, strict=True)]
+    held_out = first_rows(rows, HELD_OUT_TOKENS)
+    (folder / "held_out.jsonl").write_text("".join(held_out))
+    # Mindling measures itself on these few. The held-out ones judge it, so it must not choose its weights by them.
+    (folder / "spare.jsonl").write_text("".join(rows[-SPARE_ROWS:]))
+    (folder / "pool.jsonl").write_text("".join(rows[len(held_out) : -SPARE_ROWS]))
     return folder
 
 
-def documents(folder: Path, name: str) -> list[Tensor]:
-    tokenizer = Tokenizer.load(folder)
-    texts = [json.loads(line)["text"] for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
+def first_rows(rows: list[str], tokens: int) -> list[str]:
+    for count, total in enumerate(accumulate(json.loads(row)["tokens"] for row in rows)):
+        if total > tokens:
+            return rows[:count]
+    raise SystemExit(f"The text has fewer than {tokens:,} tokens.")
+
+
+def training_file(folder: Path, tokens: int) -> Path:
+    path = folder / f"train-{tokens}.jsonl"
+    if not path.exists():
+        pool = (folder / "pool.jsonl").read_text().splitlines(keepends=True)
+        path.write_text("".join(first_rows(pool, tokens)))
+    return path
+
+
+def documents(path: Path) -> list[Tensor]:
+    tokenizer = Tokenizer.load(path.parent)
+    texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
     return [torch.tensor([tokenizer.start_id, *ids, tokenizer.end_id]) for ids in tokenizer.encode_batch(texts)]
 
 
@@ -95,8 +117,9 @@ def held_out_loss(model: Callable[[Tensor], Tensor], texts: list[Tensor], start_
 
 
 def train_mindling(options: Options, folder: Path) -> tuple[Any, float]:
-    run = options.work_dir / "run"
-    files = ["--data_path", folder / "train.jsonl", "--val_path", folder / "spare.jsonl", "--tokenizer", folder]
+    run = Path(tempfile.mkdtemp(prefix="run-", dir=options.work_dir))
+    text = training_file(folder, options.tokens)
+    files = ["--data_path", text, "--val_path", folder / "spare.jsonl", "--tokenizer", folder]
     shape = ["--hidden_size", options.width, "--num_hidden_layers", options.layers, "--max_seq_len", POSITIONS]
     rest = ["--epochs", 1, "--num_threads", 1, "--dtype", "float32", "--compile", "--seed", options.seed]
     _, said = ours.pretrain(run, [*files, *shape, *rest, *shlex.split(options.flags)], setup=f"exec({CLOCK!r})")
@@ -113,7 +136,7 @@ def train_nanochat(options: Options, folder: Path) -> tuple[Any, float]:
     optimizer = model.setup_optimizer(0.008 * scale, 0.3 * scale, 0.02 * scale, 0.0, 0.5 * scale)
     compiled = torch.compile(model, dynamic=False)
 
-    windows = torch.cat(documents(folder, "train")).unfold(0, POSITIONS + 1, POSITIONS)
+    windows = torch.cat(documents(training_file(folder, options.tokens))).unfold(0, POSITIONS + 1, POSITIONS)
     rows = round((1.2 * math.sqrt(options.tokens * POSITIONS / 128) + 3 * options.width) / POSITIONS)
     batches = windows[torch.randperm(len(windows))[: len(windows) // rows * rows]].split(rows)
     spent = []
@@ -137,7 +160,7 @@ def main() -> None:
     folder = prepare(options)
     train = train_nanochat if options.contestant == "nanochat" else train_mindling
     model, seconds = train(options, folder)
-    held_out, start_id = documents(folder, "held_out"), Tokenizer.load(folder).start_id
+    held_out, start_id = documents(folder / "held_out.jsonl"), Tokenizer.load(folder).start_id
     apart, joined = (held_out_loss(model, texts, start_id) for texts in (held_out, [torch.cat(held_out)]))
     weights = sum(weight.numel() for weight in model.parameters())
     print(
