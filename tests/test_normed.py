@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -18,13 +19,14 @@ from mindling.model import gpt
 from mindling.model.folder import load_model
 from mindling.train.augment import Augmenter
 from mindling.train.data.rows.documents import Documents, pieces_of
+from mindling.train.optim import normed
 from mindling.train.optim.build import build_optimizer
 from mindling.train.optim.muon import JORDAN, orthogonalise
 from mindling.train.optim.normed import set_first_weights
 from mindling.train.optim.normuon import POLAR_EXPRESS
 from mindling.train.options.settings import saved_settings
 
-NORMED = {"qk_norm": True, "tie_word_embeddings": False, "rope_theta": 1e4}
+NORMED = {"qk_norm": True, "tie_word_embeddings": False}
 LENGTH = {"max_steps": 12, "save_interval": 6}
 
 
@@ -85,13 +87,56 @@ def test_going_on_norms_only_an_embedding_that_was_normed(tmp_path, command, run
     assert "Leave out --architecture" in refused.err
 
 
-def test_the_first_head_starts_by_looking_at_the_previous_token(monkeypatch):
-    model = tiny_model(hidden_size=128, num_attention_heads=4, num_key_value_heads=4, **NORMED)
-    set_first_weights(model)
-    seen = []
-    monkeypatch.setattr(gpt, "attend", lambda queries, keys, values, _: seen.append(queries @ keys.mT) or values)
-    model(torch.randint(400, (16, 24), generator=torch.Generator().manual_seed(0)))
-    assert seen[0][:, 0].mean(dim=0)[1:].argmax(dim=1).tolist() == list(range(23))
+SHAPES = {
+    "smallest rung": (96, 2, 2, 2),
+    "heads of 32": (224, 4, 7, 7),
+    "26m's heads": (512, 3, 8, 2),
+    "one head of keys": (128, 3, 2, 1),
+    "one head": (64, 2, 1, 1),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_a_new_model_looks_at_the_token_that_followed_last_time(monkeypatch, shape):
+    names = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    torch.manual_seed(0)
+    model = gpt.GPT(replace(tiny_model().config, **dict(zip(names, shape, strict=True)), head_dim=None, **NORMED))
+    set_first_weights(model, zero_init=True)
+    looked_at, attend = [], gpt.attend
+
+    def watch(queries, keys, values, mask):
+        scores = queries @ keys.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1).mT
+        looked_at.append(scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -math.inf).argmax(dim=3)[0])
+        return attend(queries, keys, values, mask)
+
+    monkeypatch.setattr(gpt, "attend", watch)
+    model(torch.randperm(model.config.vocab_size)[:100].repeat(1, 2))
+
+    first_block, *later_blocks = looked_at
+    assert (first_block[0, 1:] == torch.arange(199)).float().mean() > 0.9
+    for block in later_blocks:
+        assert (block[-1, 100:] == torch.arange(1, 101)).float().mean() > 0.7
+
+
+def test_a_short_run_learns_to_copy_only_if_it_starts_with_induction_heads(monkeypatch):
+    def loss_on_the_repeat():
+        torch.manual_seed(0)
+        model = tiny_model(256, hidden_size=64, num_attention_heads=2, num_key_value_heads=2, **NORMED)
+        set_first_weights(model, zero_init=True)
+        optimizer = build_optimizer(model, standard(optimizer="muon", architecture="normed", learning_rate=0.02))
+        for _ in range(120):
+            # The repeat lies at any distance, so its position does not give it away.
+            phrases, gap = torch.randint(256, (16, 12)), torch.randint(256, (16, int(torch.randint(1, 24, ()))))
+            ids = torch.cat([phrases, gap, phrases], dim=1)
+            losses = torch.nn.functional.cross_entropy(model(ids[:, :-1]).mT, ids[:, 1:], reduction="none")
+            losses.mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return losses[:, -11:].mean().item()
+
+    assert loss_on_the_repeat() < 3
+    monkeypatch.setattr(normed, "start_with_induction_heads", lambda model: None)
+    assert loss_on_the_repeat() > 4.5  # A blind guess has 5.5.
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -126,7 +171,7 @@ def test_normuon_moves_all_neurons_alike_and_decays_only_weights_that_shrink():
 
 def test_an_overflow_leaves_no_trace_in_normuon():
     model = tiny_model(**NORMED)
-    set_first_weights(model)
+    set_first_weights(model, zero_init=False)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     optimizer = build_optimizer(model, standard(optimizer="muon", architecture="normed"))
     with updater_for(model, optimizer, dtype="float16", loss_scale=2.0**40) as (updater, precision):

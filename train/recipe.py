@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from mindling.errors import MindlingError
 from mindling.model.config import EXPERT_FLAGS, PRESETS, SHAPE_FLAGS, ModelConfig
-from mindling.text import counted, share_or_times
+from mindling.text import counted, share_or_times, to_two_digits
 from mindling.train.options import GRPOOptions, PretrainOptions, SFTOptions, TrainOptions, TuneOptions
 from mindling.train.options.facts import DataFacts, MachineKind, Origin, TimeLimit
 from mindling.train.options.length import Length
@@ -93,7 +93,7 @@ def begin(
     draft = Draft(options, named | dict(kept or {}), data, machine, origin, time)
     work = _work(draft)  # 1
     draft.shape = _shape(draft, work)  # 2
-    _architecture(draft, work)
+    _architecture(draft, work)  # 2
     _context(draft)  # 3
     _passes(draft, work)  # 4
     _held_out_share(draft)  # 5
@@ -237,7 +237,7 @@ def _planned_tokens(draft: Draft, shape: ModelConfig, work: float) -> float:
     return float(min(limits))
 
 
-# 2. The shape, and the vocabulary that goes with it.
+# 2. The shape, with the vocabulary and the architecture that go with it.
 
 STANDARD = PRESETS["26m"]
 # Width, layers and heads. The steps are small, so that a little more text never makes a very different run.
@@ -253,8 +253,6 @@ MANY_PASSES = 20
 MOST_WEIGHTS_A_TOKEN = 20
 # The normed architecture won in one pass, and lost in 25. Where between them it turns has not been measured.
 MOST_NORMED_PASSES = 6
-# The standard base of a million is for far longer contexts. In a short one, most of its pairs hardly turn.
-NORMED_ROPE_THETA = 1e4
 
 
 def _shape(draft: Draft, work: float) -> ModelConfig:
@@ -305,22 +303,14 @@ def _architecture(draft: Draft, work: float) -> None:
     elif draft.fits_text and passes <= MOST_NORMED_PASSES:
         draft.set("architecture", "normed", FASTER)
     elif draft.fits_text:
-        draft.set("architecture", "standard", "In so many passes, the faster one would learn the text by heart.")
+        draft.set(
+            "architecture", "standard", "In so many passes, the normed architecture would learn the text by heart."
+        )
     else:
         draft.set("architecture", "standard", STANDARD_REASON)
     if draft.is_normed and draft.origin.shape is None:
-        draft.shape = _normed_shape(draft)
+        draft.shape = replace(draft.shape, tie_word_embeddings=False, qk_norm=True)
     draft.set("packing", draft.is_normed, FASTER if draft.is_normed else "")
-
-
-def _normed_shape(draft: Draft) -> ModelConfig:
-    shape = replace(draft.shape, tie_word_embeddings=False, qk_norm=True, rope_theta=NORMED_ROPE_THETA)
-    has_given_heads = draft.given.keys() & {"preset", "num_attention_heads", "num_key_value_heads"}
-    if has_given_heads or shape.hidden_size >= 256 or shape.hidden_size % 32:
-        return shape
-    # One head is spent on the previous token, so a narrow model gets more of them, of 32 numbers each.
-    heads = shape.hidden_size // 32
-    return replace(shape, num_attention_heads=heads, num_key_value_heads=heads)
 
 
 def _is_filled(draft: Draft, shape: ModelConfig) -> bool:
@@ -395,9 +385,9 @@ def _context(draft: Draft) -> None:
         context = min(STANDARD_CONTEXT, draft.shape.max_position_embeddings)
         reason = "The standard context, as far as the model knows it."
     elif draft.fits_text:
-        context, reason = _context_for(draft.shape), "A model with few layers makes little use of what lies far back."
+        context, reason = _context_for(draft.shape), "A model with few layers makes little use of a longer context."
     elif longest < max(STANDARD_CONTEXT, draft.data.needed_length) and draft.origin.longest_context:
-        context, reason = longest, "The teacher knows no more positions."
+        context, reason = longest, "The teacher was not trained on a longer context."
     elif draft.data.needed_length > STANDARD_CONTEXT:
         context = min(draft.data.needed_length, longest)
         reason = "The rows are long, and a reply that is cut would lose its end token."
@@ -438,7 +428,9 @@ def _passes_over_text(draft: Draft, work: float) -> None:
     text, most = text_tokens(draft.data, draft.shape), _most_passes(draft)
     if "max_minutes" in draft.given:
         has_time_to_spare = draft.time is not None and _tokens_in_time(draft, draft.shape) >= most * text
-        draft.set("epochs", most if has_time_to_spare else None, "There is time for more, but they would teach little.")
+        draft.set(
+            "epochs", most if has_time_to_spare else None, "There is time for more passes, but they would teach little."
+        )
         return
     # A deadline may leave less time than this, but that must not lower the plan: the run has to say that it fell short.
     passes = _planned_tokens(replace(draft, time=None), draft.shape, work) / text
@@ -449,8 +441,8 @@ def _passes_over_text(draft: Draft, work: float) -> None:
     elif work < _budget(draft):
         reason = "More passes over so small a text would teach little."
     else:
-        reason = "A small text gets a fixed amount of work, which takes about a quarter of an hour."
-    draft.set("epochs", _rounded(passes), reason)
+        reason = "A small text gets a fixed amount of work, which a recent laptop does in a quarter of an hour."
+    draft.set("epochs", to_two_digits(passes), reason)
 
 
 def _passes_over_chats(draft: Draft) -> None:
@@ -675,24 +667,24 @@ def _learning_rate(draft: Draft, updates: float) -> tuple[float, str]:
 
     if draft.is_from_elsewhere:
         rate = usual * SFTOptions.default_rate / options.default_rate * narrowness**1.5
-        return _rounded(rate), "A new model's rate would wipe out what this one knows."
+        return to_two_digits(rate), "A new model's rate would wipe out what this one knows."
     if optimizer == draft.inherited("optimizer"):
         # The model has settled at a low rate. A short run could not settle it again after the full one.
         share = min(1.0, updates * draft.positions / max(1, draft.origin.trained_tokens))
         rate = draft.inherited("learning_rate") * math.sqrt(share)
         if share < 1:
-            return _rounded(rate), "Lower than in the run that made --model, since this one is shorter."
+            return to_two_digits(rate), "Lower than in the run that made --model, since this one is shorter."
         return rate, INHERITED
     if optimizer == "muon" and draft.is_normed:
         # Its first weights are larger, and QK-norm keeps it stable, so it bears a high rate for longer.
-        return _rounded(1.4 * usual * _relative_length(updates) ** -0.15), "A longer run takes a lower rate."
+        return to_two_digits(1.4 * usual * _relative_length(updates) ** -0.15), "A longer run takes a lower rate."
     if optimizer == "muon":
         # A short run has to hurry. One that is ten times as long takes half the rate.
-        return _rounded(1.2 * usual * _relative_length(updates) ** -0.3), "A longer run takes a lower rate."
+        return to_two_digits(1.2 * usual * _relative_length(updates) ** -0.3), "A longer run takes a lower rate."
     if optimizer == "adamw" and draft.fits_chats:
         # An adapter's rate depends less on the width.
         rate = usual * narrowness ** (0.5 if draft.given.get("lora_rank") else 1.5)
-        return _rounded(rate), "A step in each weight moves a wider model further, so the rate suits the width."
+        return to_two_digits(rate), "A step in each weight moves a wider model further, so the rate suits the width."
     return usual, f"This is the stage's usual rate with {optimizer}."
 
 
@@ -705,10 +697,10 @@ def _relative_length(updates: float) -> float:
 
 def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: float) -> None:
     if isinstance(draft.options, GRPOOptions):
-        decay, decay_reason = 0.0, "Decay would wear the model down while no reward tells it anything."
+        decay, decay_reason = 0.0, "Where all replies get the same reward, decay would only shrink the weights."
     elif draft.values["optimizer"] == "muon":
         decay = round(min(0.05, 0.01 * _relative_length(updates)), 3)
-        decay_reason = "A longer run has more time to let its weights grow."
+        decay_reason = "Decay keeps the weights from growing, which matters more in a longer run."
     else:
         decay, decay_reason = 0.1, STANDARD_REASON
     embedding_decay = splitting = dropout = 0.0
@@ -718,9 +710,12 @@ def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: 
         # A weight forgets within 1 / (rate * decay) updates. A cautious rate could not make up for as quick a decay.
         updates_of_two_passes = max(100, 2 * tokens_a_pass / draft.positions)
         rate = max(rate, draft.options.usual_rate(draft.values["optimizer"]) / 2)
-        forgetting = _rounded(max(0.01, 1 / (rate * updates_of_two_passes)))
+        forgetting = to_two_digits(max(0.01, 1 / (rate * updates_of_two_passes)))
         if forgetting > decay or draft.values["optimizer"] != "muon":
-            decay, decay_reason = forgetting, "What only one passage has taught fades before it comes again."
+            decay, decay_reason = (
+                forgetting,
+                "Decay makes the model forget a passage before it meets it again, so it cannot recite.",
+            )
         embedding_decay = round(forgetting / 4, 3)  # Less, since a rare token is seldom there to be learned again.
 
         # Each doubling of the passes calls for more splitting, and from six passes on for dropout too.
@@ -775,8 +770,3 @@ def _repays_compiling(draft: Draft, updates: float) -> bool:
     fills_its_time = tokens >= 0.99 * _tokens_in_time(draft, shape)
     is_much_work = fills_its_time or tokens * cost_of_a_token(shape) >= harder * LONG_CPU_OPERATIONS
     return draft.machine.device == "cpu" and seconds >= harder * LONG_SECONDS and is_much_work
-
-
-def _rounded(value: float) -> float:
-    """To two digits, since no rule here is more exact than that."""
-    return float(f"{value:.2g}")

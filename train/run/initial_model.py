@@ -51,7 +51,9 @@ def model_to_pretrain(options: PretrainOptions) -> InitialModel:
         return new_model(options, Tokenizer.load(options.tokenizer) if options.tokenizer else None)
     loaded = load_base(options)
     if options.architecture == "normed" and not is_normed(loaded.model):
-        raise MindlingError("--model has no normed embedding, and norming it would wreck it. Leave out --architecture.")
+        raise MindlingError(
+            "--model was not trained as a normed model, and cannot become one. Leave out --architecture."
+        )
     names = (*SHAPE_FLAGS[:-1], *EXPERT_FLAGS)
     preset = {name: getattr(PRESETS[options.preset], name) for name in names} if options.preset else {}
     for name, value in (preset | options.shape_flags).items():
@@ -146,8 +148,8 @@ def new_model(options: PretrainOptions, tokenizer: Tokenizer | None) -> InitialM
     def build(tokenizer: Tokenizer, recipe: Recipe) -> GPT:
         model = GPT(replace(recipe.shape, vocab_size=tokenizer.vocab_size))
         if recipe.architecture == "normed":
-            set_first_weights(model)
-        if recipe.zero_init:
+            set_first_weights(model, recipe.zero_init)
+        elif recipe.zero_init:
             model.zero_output_projections()
         return model
 
