@@ -14,6 +14,7 @@ from mindling.commands.running import LoadingOptions, RunningOptions
 from mindling.model.sampling import Sampling
 from mindling.train.options import STAGE_OPTIONS, DistillOptions, TuneOptions, groups
 from mindling.train.options.data import DataOptions, MixtureOptions
+from mindling.train.options.stages import AnswerOptions
 
 PAGE = Path(__file__).with_name("options.md")
 SHARED = {
@@ -29,6 +30,7 @@ SHARED = {
     groups.CheckpointOptions: "Checkpoint",
     groups.MachineOptions: "Machine",
     TuneOptions: "Fine-tuning",
+    AnswerOptions: "Answer",
     Sampling: "Sampling",
     RunningOptions: "Running",
     LoadingOptions: "Loading",

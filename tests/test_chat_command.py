@@ -111,6 +111,15 @@ def test_a_base_model_only_continues_text(save, base_model):
         assert result.out == mindling("generate", *flags).out
 
 
+@pytest.mark.parametrize("command", ["chat", "generate"])
+def test_a_base_model_is_sampled_by_its_own_settings(save, command):
+    folder = save("pretrain")
+    words = (command, "--model", folder, "--prompt", "the cat", "--max_new_tokens", 8, "--seed", 1)
+    sampled, greedy = mindling(*words).out, mindling(*words, "--temperature", 0).out
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    assert mindling(*words).out == greedy != sampled
+
+
 def test_a_space_at_the_end_of_a_text_changes_nothing(tmp_path, tokenizer):
     flags = ("--model", save_endless(tmp_path, tokenizer, "pretrain"), "--temperature", 0, "--max_new_tokens", 20)
     without, spaced = (mindling("generate", *flags, "--prompt", text).out for text in ("the cat", "the cat "))

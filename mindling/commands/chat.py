@@ -57,7 +57,7 @@ def main(args: Sequence[str]) -> None:
 
     loaded = options.load(options.model, to_chat=True)
     if not loaded.can_chat:
-        continue_texts(loaded, options)
+        continue_texts(loaded, options, sampling_for(loaded, options, args))
         return
     system = None if options.system is None else readable(options.system)
     conversation = Conversation(loaded.model, loaded.tokenizer, sampling_for(loaded, options, args), system, tools)
@@ -77,25 +77,31 @@ def read_tools(file: Path) -> list[str]:
     return [readable(json.dumps(tool, ensure_ascii=False)) for tool in tools]
 
 
-def continue_texts(loaded: LoadedModel, options: Options) -> None:
+def continue_texts(loaded: LoadedModel, options: Options, sampling: Sampling) -> None:
     from mindling.model.generation import continue_text
 
     warn(
         "This is a base model: it only continues text, and does not answer. "
         f"To teach it to chat, run `mindling sft --model {options.model} --data_path CHATS.jsonl`."
     )
-    sampling: Sampling = options
     last = None
     for text in typed_lines() if options.prompt is None else [readable(options.prompt)]:
         command = COMMAND.fullmatch(text) if options.prompt is None else None
         if not command or (command[1] == "retry" and last is not None):
-            last = last if command else text
-            sampling = _with_new_seed(sampling) if command else sampling
+            if command:
+                sampling = _with_new_seed(sampling)
+            else:
+                last = _unescaped(text) if options.prompt is None else text
             stream(continue_text(loaded.model, loaded.tokenizer, last or "", sampling, options.cuda_graphs))
         elif command[1] == "temperature":
             sampling = _with_temperature(sampling, command[2])
         elif command[1] != "reset":
             say("[A base model has /retry, /temperature and /exit.]")
+
+
+def _unescaped(line: str) -> str:
+    """A line that should start with a slash, and is no command, is typed with two."""
+    return line[1:] if line.startswith("//") else line
 
 
 def converse(conversation: Conversation) -> None:
@@ -105,7 +111,7 @@ def converse(conversation: Conversation) -> None:
             if command := COMMAND.fullmatch(text):
                 _obey(conversation, command[1], command[2])
             else:
-                answer(conversation, text[text.startswith("//") :], "tool" if conversation.awaits_result else "user")
+                answer(conversation, _unescaped(text), "tool" if conversation.awaits_result else "user")
         except MindlingError as error:
             warn(str(error))
 

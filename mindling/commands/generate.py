@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mindling.commands.chat import readable, stream
-from mindling.commands.running import LoadingOptions
+from mindling.commands.running import LoadingOptions, sampling_for
 from mindling.model.sampling import Sampling
 from mindling.program import parse_flags
 
@@ -25,7 +25,7 @@ def main(args: Sequence[str]) -> None:
     from mindling.model.generation import continue_text
 
     loaded = options.load(options.model)
-    if not stream(
-        continue_text(loaded.model, loaded.tokenizer, readable(options.prompt), options, options.cuda_graphs)
-    ):
+    sampling = sampling_for(loaded, options, args)
+    pieces = continue_text(loaded.model, loaded.tokenizer, readable(options.prompt), sampling, options.cuda_graphs)
+    if not stream(pieces):
         raise KeyboardInterrupt

@@ -98,6 +98,7 @@ def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling) -> None:
     writer.add_sampling_top_k(sampling.top_k)
     writer.add_sampling_top_p(sampling.top_p)
     writer.add_sampling_min_p(0.0)
+    writer.add_sampling_penalty_repeat(sampling.repetition_penalty)
 
 
 def _add_rope_scaling(writer: gguf.GGUFWriter, config: ModelConfig) -> None:

@@ -94,7 +94,7 @@ class FastPath:
         if fault:
             say(f"Training without {what}: {fault}.")
         else:
-            say(f"{done} in {time.perf_counter() - started:.0f} s; the loss and the gradient match the plain path's.")
+            say(f"{done} in {time.perf_counter() - started:.0f} s. A check found the same loss and gradient as before.")
         return not fault
 
     def _start_compiled(self) -> None:

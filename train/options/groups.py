@@ -34,7 +34,7 @@ class RunOptions(Bounded):
     val_path: str | None = None
     """Held-out data. Without it, a small share of the training data is set aside."""
     val_fraction: ShareBelowOne | None = None
-    """The share to set aside, up to about 400 kB. By default 0.02, in GRPO 0.1, and none of under 1,000 chats."""
+    """The share of the data to hold out, up to about 400 kB. By default 0.02. GRPO takes 0.1, and a small SFT none."""
     out_dir: Path | None = None
     """The run folder. By default, a new one under runs/."""
     resume: bool = False
@@ -64,7 +64,7 @@ class BatchOptions(Bounded):
     max_seq_len: Length | None = None
     """Positions in one sequence. By default 512, but fewer for a small model and more for long chats."""
     batch_size: Count | None = None
-    """A micro-batch holds at most this many times max_seq_len positions. By default 16, or fewer in a short run."""
+    """Full rows in a micro-batch. Where the rows are short, it holds more. By default 16, or fewer in a short run."""
     accumulation_steps: Count | None = None
     """Micro-batches in an update, on each process. By default as many as suit the length of the run."""
 
@@ -80,11 +80,11 @@ class ScheduleOptions(Bounded):
     max_tokens: Count | None = None
     """End after this many trained tokens."""
     max_minutes: Positive | None = None
-    """End after this much training time, in which sleep does not count. The learning rate then follows the clock."""
+    """End after this many minutes of training. Time in which the computer sleeps does not count."""
     within_minutes: Positive | None = None
-    """Finish in this much time, with start-up and saving but without sleep. A plan's budget sets it for each stage."""
+    """Finish in this many minutes, with start-up and saving included. A plan's budget sets it for each stage."""
     end_by: str | None = None
-    """Finish by this time, such as 2030-01-31T07:00, even if the run is not through. The rate anneals in time."""
+    """Finish by this time, such as 2030-01-31T07:00. If need be, the run reads less, and lowers its rate sooner."""
     patience: Count | None = None
     """End after this many evaluations in a row without a better held-out figure."""
     schedule: Literal["cosine", "flat"] | None = None
@@ -123,7 +123,7 @@ class OptimizerOptions(Bounded):
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] | None = None
     """The update rule. By default muon in pretraining, and adamw in the other stages."""
     learning_rate: Positive | None = None
-    """The peak rate. For AdamW on 26m: 1e-3 in pretraining, 1e-4 in SFT, 4e-6 in DPO, 2e-5 in GRPO. LoRA: tenfold."""
+    """The highest learning rate of the run. By default it suits the stage, the optimizer and the model."""
     embedding_lr_factor: Positive | None = None
     """The rate of the embedding, output layer and norms, as a multiple of learning_rate."""
     weight_decay: NonNegative | None = None
@@ -135,7 +135,7 @@ class OptimizerOptions(Bounded):
     beta1: ShareBelowOne | None = None
     """How slowly the mean gradient changes. By default 0.9, or 0.8 with Muon."""
     beta2: ShareBelowOne | None = None
-    """How slowly the mean squared gradient changes; for Lion, the momentum. 0.95, or more for small AdamW updates."""
+    """How slowly the mean squared gradient changes, or Lion's momentum. By default 0.95, or more for small updates."""
     eps: Positive | None = None
     """Keeps AdamW's division finite. By default 1e-8."""
     muon_momentum: ShareBelowOne | None = None
@@ -156,7 +156,7 @@ class PrecisionOptions(Bounded):
     """The number format, and the loss scale of float16."""
 
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
-    """auto is the launcher's fp16 or bf16 if it names one; else what suits the device: float16 on CUDA."""
+    """The precision. By default it is the one that the launcher names, or else the device's best: float16 on CUDA."""
     loss_scale: Scale = 65_536.0
     """Under float16, the loss is multiplied by this at first, so that small gradients survive."""
     loss_scale_interval: Count = 1000
@@ -225,7 +225,7 @@ class MachineOptions(Bounded):
     device: DeviceName = "auto"
     """auto is the GPU that torch can use, or else the CPU. AMD's cards count as cuda."""
     compile: bool | None = None
-    """Compile the blocks and the loss. By default, on a CUDA GPU or a CPU, unless the run is short."""
+    """Compile the blocks and the loss. By default a long run does so on a CPU, a CUDA card or a Mac."""
     cuda_graphs: bool | None = None
     """Replay each micro-batch as a CUDA graph, so that a fast card need not wait for Python. Off by default."""
     gradient_checkpointing: bool = False

@@ -104,7 +104,7 @@ class PretrainOptions(TrainOptions):
     fresh_windows: bool | None = None
     """Cut long texts at other places in each epoch. By default, in a run of over two passes without packing."""
     token_splitting: ShareBelowOne | None = None
-    """The chance that a token is trained as the two that it was merged from, in all but the end of the run."""
+    """The chance that a token is split into two smaller ones, which makes a text harder to learn by heart."""
 
     @property
     def preset_name(self) -> str:

@@ -141,7 +141,8 @@ SYMPTOMS = {
     ),
     "full memory": Symptom(
         lambda now: now.memory_share > 0.8,
-        "Over 80% of the GPU's memory is in use. Lower --batch_size, or add --gradient_checkpointing.",
+        "Over 80% of the GPU's memory is in use. If it runs out, resume with --gradient_checkpointing, or start a "
+        "new run with a lower --batch_size.",
         steps=1,
     ),
 }

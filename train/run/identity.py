@@ -124,7 +124,7 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any], data_names:
             differences.append(f"the {name} has changed")
     if differences:
         raise MindlingError(
-            f"This run cannot be resumed: {'; '.join(differences)}. Put that back, "
+            f"This run cannot be resumed: {'; '.join(differences)}. Go back to what it had, "
             + ("add --data_was_mended, " if saved["data"] != now["data"] else "")
             + "or start a new run from its weights with --model and another --out_dir."
         )

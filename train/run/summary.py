@@ -38,7 +38,7 @@ def announce_recipe(options: TrainOptions, recipe: Recipe, advice: list[str], re
     if recipe.accumulation_steps > MANY_ACCUMULATION_STEPS:
         warn(
             f"With {recipe.accumulation_steps} accumulation steps, the weights are updated rarely, so the model may "
-            "learn slowly. Lower --accumulation_steps."
+            "learn slowly. A new run with fewer --accumulation_steps would update them more often."
         )
     for sentence in advice:
         say(sentence)

@@ -52,7 +52,7 @@ class Mixture:
 
     def lines(self, names: Sequence[str], epochs: float | None) -> Iterator[str]:
         for number, (name, share, passes) in enumerate(zip(names, self.shares, self.passes, strict=True), start=1):
-            often = f"{passes:,.3g} times an epoch" if passes < 100 else f"{passes:,.0f} times an epoch"
+            often = f"{passes:,.3g} times in each epoch" if passes < 100 else f"{passes:,.0f} times in each epoch"
             often += f", {passes * epochs:,.1f} in all" if epochs not in (None, 1) and epochs else ""
             caution = " (so often that it will be learned by heart)" if passes * (epochs or 1) > MANY_REPEATS else ""
             yield f"Source {number:<4}{name}: {share:.1%} of the trained tokens, read {often}{caution}"
