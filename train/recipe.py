@@ -637,7 +637,7 @@ def _rates(draft: Draft, updates: float) -> float:
     if optimizer == "muon":
         # In the output layer, a step of the same size moves a wider model's logits further.
         if draft.is_normed:
-            factor = round(0.7 * min(1.0, math.sqrt(128 / width)), 2)
+            factor = round(min(1.0, math.sqrt(128 / width)), 2)
         else:  # That layer is the embedding too, which needs a higher rate.
             factor = round(2 * min(1.0, TUNED_WIDTH / width), 2)
         draft.set("embedding_lr_factor", factor, "A wider model's embedding needs a lower rate.")

@@ -11,7 +11,7 @@ from mindling.model.gpt import GPT
 from mindling.train.optim.induction import start_with_induction_heads
 
 # A normed embedding's numbers are far larger than the output layer's, so their steps are this many times as large.
-EMBEDDING_RATE_FACTOR = 10
+EMBEDDING_RATE_FACTOR = 7
 # Small, so that at first every token is about as likely as any other.
 OUTPUT_STD = 0.001
 
