@@ -173,7 +173,7 @@ class Measurements:
         theirs = self.race_tokens / self._baseline(SHIPPED)[0]
         waiting = fmean(row["data_wait_fraction"] for row in rows if "data_wait_fraction" in row)
         bytes_per_token = (self.corpus.folder / "train.jsonl").stat().st_size / self.options.tokens
-        preparing = sum(map(int, re.findall(r" in (\d+) s; the loss", said)))
+        preparing = sum(map(int, re.findall(r" in (\d+) s\. A check", said)))
         found = [
             f"{tokens / seconds / theirs:.2f}x the baseline by the wall clock (target: 4x on an H100, else 3x)",
             f"{tokens / training / theirs:.2f}x and {tokens / training:,.0f} tokens/s while training",

@@ -49,7 +49,7 @@ def test_the_plan_feeds_sft_reports_the_lookup_and_pays_once(tmp_path, base_mode
         assert "the worst answers" in report and "&lt;b&gt;ferry" in report and KEY not in said + str(contents(out))
         card = mindling("push", "--model", out / "sft", "--repo_id", "ada/bot", "--dry_run").out
         assert "model-written chats, by `wise`" in card and "found this model poor" in card and "not sample" in card
-        assert "a higher max_steps under [sft], such as 8, and then the plan's command with --redo sft" in said
+        assert "a higher max_steps under [sft], such as 8, and then running the plan again with --redo sft" in said
         assert len(json.loads((out / "eval.json").read_text())["worst"]) == 2
 
         write_faq(tmp_path, FAQ | {"Is there a cafe?": "On the upper deck."})
