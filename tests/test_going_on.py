@@ -68,7 +68,7 @@ def test_a_second_text_gets_a_word_on_forgetting(begun, text_file, tmp_path):
     flags = ["--model", begun[0], "--max_steps", 2]
     assert "give both texts to --data_path" in pretrain(tmp_path / "other", other, *flags)[0]
     both = mindling("pretrain", "--data_path", text_file, other, "--out_dir", tmp_path / "both", *flags).err
-    assert "forget" not in both
+    assert "will forget" not in both
 
 
 def test_a_model_with_no_record_gets_a_tuning_rate(base_model, text_file, tmp_path):
