@@ -200,7 +200,7 @@ def test_a_reply_that_only_looks_like_structure_stays_as_it_is(reply):
         ({"question": "?", "choices": ["1", "2", "3"], "answer": 2}, "text or its position"),
         ({"question": "?", "A": "a", "B": "b", "answer": "1"}, "no option's text"),
         ({"question": "?", "options": "['a' 'b']", "answer": "A"}, "not a list of an exam's options"),
-        ({"question": "?", "options": ["a", "b"], "label": "A"}, "--columns answer=label takes"),
+        ({"question": "?", "options": ["a", "b"], "label": "A"}, "--columns answer=label uses"),
         ({"question": "?", "answerA": "otter", "answerB": "pike", "answer": "B"}, "text under 'answerA', 'answerB'"),
         ([ASKED, calling("a", "b"), say("tool", "9", tool_call_id="b"), SAID], "ids of the tools' results"),
         ([ASKED, say("function_call", "depth(Elm)")], "'content' is a string that is not valid JSON"),
