@@ -163,6 +163,7 @@ def test_few_passes_get_the_normed_architecture_unless_a_preset_names_the_shape(
     few, many = (pretraining(3e6, epochs=epochs) for epochs in (1, 25))
     assert (few.architecture, few.normuon, few.shape.family) == ("normed", True, "Qwen3")
     assert (many.architecture, many.normuon, many.shape.tie_word_embeddings) == ("standard", False, True)
+    assert [pretraining(3e6, epochs=epochs).architecture for epochs in (6, 7)] == ["normed", "standard"]
     assert pretraining(1e9, preset="26m").shape == PRESETS["26m"]
     assert chosen(size=1e9, can_use_muon=False).architecture == "standard"
 

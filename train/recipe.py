@@ -251,7 +251,7 @@ TOKENS_A_WEIGHT = 10
 MANY_PASSES = 20
 # With more weights than this for each token of the text, it would only recite.
 MOST_WEIGHTS_A_TOKEN = 20
-# The normed architecture won in one pass, and lost in 25. Where between them it turns has not been measured.
+# The normed architecture won in one pass, and lost in 25 on 100 kB. Where between them it turns has not been measured.
 MOST_NORMED_PASSES = 6
 
 

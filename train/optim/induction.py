@@ -9,7 +9,7 @@ guess with two attention heads (Olsson et al. 2022, "In-context Learning and Ind
 
 Neither head is of much use without the other, so a model takes millions of tokens to stumble on the pair. Here they
 are written into the first weights. Training is free to change them, and still has to learn what to do with the token
-that they find.
+that they find. A long run would find them by itself, so it is short runs that gain.
 
 The heads read and write three parts of a position's vector:
 
@@ -27,6 +27,8 @@ from mindling.model.gpt import GPT, Attention, Block
 CONSTANT = 4.0
 # How much of the constant goes into the query and the key of a previous-token head.
 LOOK_BACK = 2.0
+# How much of the name goes into the query of an induction head, and of the note into its key.
+MATCH = 2.0
 # The two heads keep this share of their random weights, so that what is written here decides where they look.
 RANDOM_SHARE = 0.1
 
@@ -40,7 +42,7 @@ def start_with_induction_heads(model: GPT) -> None:
     model.embed_tokens.weight[:, 0] = CONSTANT
     model.embed_tokens.weight[:, note] = 0
 
-    _keep_little_of(first, head=0, shared_head=0)
+    _keep_little_of(first, head=0, key_head=0)
     _look_at_previous_token(first, config)
     _write_note(first, name, note)
     for attention in later:
@@ -57,11 +59,11 @@ def _name_and_note(config: ModelConfig) -> tuple[torch.Tensor, torch.Tensor]:
     return 1 + places, config.hidden_size - len(places) + places
 
 
-def _keep_little_of(attention: Attention, head: int, shared_head: int) -> None:
+def _keep_little_of(attention: Attention, head: int, key_head: int) -> None:
     """Several query heads may share one head of keys, so the two are counted apart."""
     size = attention.head_size
     attention.q_proj.weight[head * size : (head + 1) * size] *= RANDOM_SHARE
-    attention.k_proj.weight[shared_head * size : (shared_head + 1) * size] *= RANDOM_SHARE
+    attention.k_proj.weight[key_head * size : (key_head + 1) * size] *= RANDOM_SHARE
 
 
 def _look_at_previous_token(attention: Attention, config: ModelConfig) -> None:
@@ -89,10 +91,13 @@ def _write_note(attention: Attention, name: torch.Tensor, note: torch.Tensor) ->
 
 
 def _look_for_note(attention: Attention, name: torch.Tensor, note: torch.Tensor) -> None:
-    """The last head's query is the token's own name, and its key is the note. They fit where the two are the same."""
+    """The last head's query is the token's own name, and its key is the note. They fit where the two are the same.
+
+    Both go into the pairs of numbers that rotary positions turn most slowly, so the distance hardly matters.
+    """
     size = attention.head_size
-    pairs = torch.arange(size // 2 - len(name) // 2, size // 2)  # These hardly turn, so the distance does not matter.
+    pairs = torch.arange(size // 2 - len(name) // 2, size // 2)
     places = torch.cat([pairs, pairs + size // 2])
-    in_last_head = places - size  # Counted from the end.
-    attention.q_proj.weight[in_last_head, name] = 2
-    attention.k_proj.weight[in_last_head, note] = 2
+    in_last_head = places - size  # Negative indices count from the end.
+    attention.q_proj.weight[in_last_head, name] = MATCH
+    attention.k_proj.weight[in_last_head, note] = MATCH
