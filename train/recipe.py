@@ -303,9 +303,8 @@ def _architecture(draft: Draft, work: float) -> None:
     elif draft.fits_text and passes <= MOST_NORMED_PASSES:
         draft.set("architecture", "normed", FASTER)
     elif draft.fits_text:
-        draft.set(
-            "architecture", "standard", "In so many passes, the normed architecture would learn the text by heart."
-        )
+        reason = "In so many passes, the normed architecture would learn the text by heart."
+        draft.set("architecture", "standard", reason)
     else:
         draft.set("architecture", "standard", STANDARD_REASON)
     if draft.is_normed and draft.origin.shape is None:
@@ -428,9 +427,8 @@ def _passes_over_text(draft: Draft, work: float) -> None:
     text, most = text_tokens(draft.data, draft.shape), _most_passes(draft)
     if "max_minutes" in draft.given:
         has_time_to_spare = draft.time is not None and _tokens_in_time(draft, draft.shape) >= most * text
-        draft.set(
-            "epochs", most if has_time_to_spare else None, "There is time for more passes, but they would teach little."
-        )
+        reason = "There is time for more passes, but they would teach little."
+        draft.set("epochs", most if has_time_to_spare else None, reason)
         return
     # A deadline may leave less time than this, but that must not lower the plan: the run has to say that it fell short.
     passes = _planned_tokens(replace(draft, time=None), draft.shape, work) / text
@@ -712,10 +710,8 @@ def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: 
         rate = max(rate, draft.options.usual_rate(draft.values["optimizer"]) / 2)
         forgetting = to_two_digits(max(0.01, 1 / (rate * updates_of_two_passes)))
         if forgetting > decay or draft.values["optimizer"] != "muon":
-            decay, decay_reason = (
-                forgetting,
-                "Decay makes the model forget a passage before it meets it again, so it cannot recite.",
-            )
+            decay = forgetting
+            decay_reason = "Decay makes the model forget a passage before it meets it again, so it cannot recite."
         embedding_decay = round(forgetting / 4, 3)  # Less, since a rare token is seldom there to be learned again.
 
         # Each doubling of the passes calls for more splitting, and from six passes on for dropout too.
