@@ -6,6 +6,7 @@ without compiling, so other programs on the machine change it little.
 
 import json
 import math
+import os
 import shlex
 import sys
 import tempfile
@@ -47,7 +48,8 @@ class Options:
     data_path: tuple[str, ...]
     """Real text."""
     contestant: Literal["mindling", "nanochat"] = "mindling"
-    """To race another version of Mindling, put its checkout first in PYTHONPATH."""
+    mindling: Path | None = None
+    """A checkout of another version of Mindling, to race in place of this one."""
     nanochat: Path = Path("nanochat")
     """A checkout of karpathy/nanochat."""
     work_dir: Path = Path("runs/nanochat-race")
@@ -56,6 +58,8 @@ class Options:
     width: int = 128
     layers: int = 4
     seed: int = 0
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    """A processor without native bf16 needs float32."""
     flags: str = ""
     """More flags for `mindling pretrain`."""
     rate_scale: float = 0.5
@@ -64,7 +68,7 @@ class Options:
 
 def prepare(options: Options) -> Path:
     """Whole documents in a random order. Runs of every length share the tokenizer and the held-out ones."""
-    folder = options.work_dir / "text"
+    folder = options.work_dir.resolve() / "text"
     if (folder / "pool.jsonl").exists():
         return folder
     reader = Reader.open(options.data_path, Documents(), DataOptions())
@@ -117,18 +121,21 @@ def held_out_loss(model: Callable[[Tensor], Tensor], texts: list[Tensor], start_
 
 
 def train_mindling(options: Options, folder: Path) -> tuple[Any, float]:
-    run = Path(tempfile.mkdtemp(prefix="run-", dir=options.work_dir))
     text = training_file(folder, options.tokens)
     files = ["--data_path", text, "--val_path", folder / "spare.jsonl", "--tokenizer", folder]
     shape = ["--hidden_size", options.width, "--num_hidden_layers", options.layers, "--max_seq_len", POSITIONS]
-    rest = ["--epochs", 1, "--num_threads", 1, "--dtype", "float32", "--compile", "--seed", options.seed]
-    _, said = ours.pretrain(run, [*files, *shape, *rest, *shlex.split(options.flags)], setup=f"exec({CLOCK!r})")
-    return load_model(str(run)).model, float(said.split("Processor seconds:")[1].split()[0])
+    rest = ["--epochs", 1, "--num_threads", 1, "--dtype", options.dtype, "--compile", "--seed", options.seed]
+    flags = [*files, *shape, *rest, *shlex.split(options.flags)]
+    with tempfile.TemporaryDirectory(dir=folder.parent) as run:
+        _, said = ours.pretrain(Path(run), flags, setup=f"exec({CLOCK!r})", checkout=options.mindling)
+        model = load_model(run).model
+    return model, float(said.split("Processor seconds:")[1].split()[0])
 
 
 def train_nanochat(options: Options, folder: Path) -> tuple[Any, float]:
     """Its own model and optimizer, on windows of the joined text, with Mindling's size of update and schedule."""
     sys.path.insert(0, str(options.nanochat))
+    os.environ["NANOCHAT_DTYPE"] = options.dtype
     theirs: Any = __import__("nanochat.gpt").gpt
     heads, scale = options.width // 64, options.rate_scale
     model = theirs.GPT(theirs.GPTConfig(POSITIONS, VOCABULARY, options.layers, heads, heads, options.width, "L"))

@@ -36,13 +36,18 @@ def pretrain_command(folder: Path, flags: Sequence[object]) -> list[str]:
     return [sys.executable, "-m", "mindling", "pretrain", "--out_dir", str(folder), *map(str, flags)]
 
 
-def pretrain(folder: Path, flags: Sequence[object], setup: str = "") -> tuple[list[dict[str, Any]], str]:
-    """Run afresh, and return the metrics and what was said. `setup` is Python that runs first, with torch."""
+def pretrain(
+    folder: Path, flags: Sequence[object], setup: str = "", checkout: Path | None = None
+) -> tuple[list[dict[str, Any]], str]:
+    """Run afresh, and return the metrics and what was said. `setup` is Python that runs first, with torch.
+
+    `checkout` holds another version of Mindling. The run starts in that folder, where Python looks first.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     words = pretrain_command(folder, flags)
     if setup:
         words[1:3] = ["-c", f"from mindling.cli import main; import torch; {setup}; main()"]
-    result = subprocess.run(words, capture_output=True, text=True, check=False)
+    result = subprocess.run(words, capture_output=True, text=True, check=False, cwd=checkout)
     if result.returncode:
         raise RuntimeError(result.stderr)
     return read_metrics(folder / "metrics.jsonl"), result.stderr
