@@ -15,6 +15,7 @@ from support import corpus, mindling, tiny_model
 from test_gguf import EXACT, post
 from updates import COUNT, MICRO_BATCHES, standard, updater_for
 
+from mindling.errors import MindlingError
 from mindling.model import gpt
 from mindling.model.folder import load_model
 from mindling.train.augment import Augmenter
@@ -116,6 +117,14 @@ def test_a_new_model_looks_at_the_token_that_followed_last_time(monkeypatch, sha
     assert (first_block[0, 1:] == torch.arange(199)).float().mean() > 0.9
     for block in later_blocks:
         assert (block[-1, 100:] == torch.arange(1, 101)).float().mean() > 0.7
+
+
+@pytest.mark.parametrize("edited", [None, gpt.Linear(5, 7)], ids=["renamed", "reshaped"])
+def test_an_edit_that_leaves_no_place_for_the_heads_is_told_the_cure(edited):
+    model = tiny_model(**NORMED)
+    model.layers[-1].self_attn.k_proj = edited
+    with pytest.raises(MindlingError, match=r"k_proj.* Pass --architecture standard"):
+        set_first_weights(model, zero_init=True)
 
 
 def test_a_short_run_learns_to_copy_only_if_it_starts_with_induction_heads(monkeypatch):

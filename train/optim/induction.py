@@ -20,6 +20,7 @@ The *name* is a stretch of the token's random embedding, and so tells it from ot
 
 import torch
 
+from mindling.errors import MindlingError
 from mindling.model.config import ModelConfig
 from mindling.model.gpt import GPT, Attention, Block
 
@@ -38,6 +39,8 @@ def start_with_induction_heads(model: GPT) -> None:
     """The embedding has to be random, with numbers of about 1, and the matrices scaled by their fan-in."""
     config = model.config
     first, *later = (block.self_attn for block in model.layers if isinstance(block, Block))
+    for attention in (first, *later):
+        _refuse_other_matrices(attention, config)
     name, note = _name_and_note(config)
     model.embed_tokens.weight[:, 0] = CONSTANT
     model.embed_tokens.weight[:, note] = 0
@@ -50,6 +53,21 @@ def start_with_induction_heads(model: GPT) -> None:
         _look_for_note(attention, name, note)
         if config.num_attention_heads > 1:  # Most of what a block learns builds on the token before.
             _look_at_previous_token(attention, config)
+
+
+def _refuse_other_matrices(attention: Attention, config: ModelConfig) -> None:
+    """To leave the heads out instead would make an edit of attention look worse than it is."""
+    width = config.hidden_size
+    queries = config.num_attention_heads * config.head_size
+    keys = config.num_key_value_heads * config.head_size
+    needed = {"q_proj": (queries, width), "k_proj": (keys, width), "v_proj": (keys, width), "o_proj": (width, queries)}
+    found = {name: tuple(weight.shape) for name, weight in attention.named_parameters()}
+    for name, shape in needed.items():
+        if found.get(f"{name}.weight") != shape:
+            raise MindlingError(
+                f"The normed architecture writes its first weights into attention's {name}, which your edit has "
+                "renamed or reshaped. Pass --architecture standard, also to the runs that you compare this one with."
+            )
 
 
 def _name_and_note(config: ModelConfig) -> tuple[torch.Tensor, torch.Tensor]:
