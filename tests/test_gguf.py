@@ -261,6 +261,17 @@ def test_llama_cpp_prompts_and_samples_as_we_do_even_when_ollama_turns_thinking_
     assert "PARAMETER top_k 0\n" in modelfile and f'assistant\n{chat.opening()}"""' in modelfile
 
 
+def test_llama_cpp_takes_over_a_models_own_sampling(tmp_path, tokenizer):
+    own = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.25}
+    save_model(tmp_path / "model", tiny_model(), tokenizer, [{"stage": "sft"}], own_sampling=own)
+    mindling("export", "--model", tmp_path, "--format", "gguf", "--out", tmp_path / "own.gguf")
+    with llama_server(tmp_path / "own.gguf") as url, urllib.request.urlopen(f"{url}/props") as response:
+        settings = json.load(response)["default_generation_settings"]["params"]
+    found = [settings[name] for name in ("temperature", "top_k", "top_p", "repeat_penalty")]
+    assert found == pytest.approx(list(own.values()))
+    assert "PARAMETER repeat_penalty 1.25\n" in (tmp_path / "Modelfile").read_text()
+
+
 def test_llama_quantize_makes_a_4_bit_file_that_still_chats(tmp_path, tokenizer):
     messages, reply = [{"role": "user", "content": "the cat"}], "the green bird"
     ids = [*ChatFormat.of(tokenizer).prompt_ids(messages), *tokenizer.encode(reply), 2]
