@@ -168,6 +168,17 @@ def test_few_passes_get_the_normed_architecture_unless_a_preset_names_the_shape(
     assert chosen(size=1e9, can_use_muon=False).architecture == "standard"
 
 
+def test_a_new_student_learns_as_in_pretraining_and_a_trained_one_as_in_sft():
+    def way(*flags, **facts):
+        recipe = chosen(*flags, stage="distill", size=1e8, **facts)
+        return recipe.architecture, recipe.optimizer, recipe.schedule
+
+    assert way() == way("--hidden_size", 128) == ("normed", "muon", "flat")
+    assert way("--preset", "tiny") == way("--epochs", 20) == ("standard", "muon", "flat")
+    assert way("--no_fit_to_data") == ("standard", "adamw", "cosine")
+    assert way("--model", "student", origin=Origin(PRESETS["tiny"])) == ("standard", "adamw", "cosine")
+
+
 @pytest.mark.parametrize(("size", "compiles"), [(1e5, False), (1e8, True)])
 def test_a_mac_compiles_a_long_run(size, compiles):
     assert pretraining(size, "mps").compile is compiles

@@ -145,6 +145,15 @@ class Draft:
         return self.options.fit_to_data and self.options.stage != "distill" and self.is_on_text
 
     @property
+    def has_new_student(self) -> bool:
+        """It starts from random weights, as in pretraining, and so learns fastest in the same way."""
+        return self.options.fit_to_data and self.options.stage == "distill" and self.origin.shape is None
+
+    @property
+    def is_pretrained_here(self) -> bool:
+        return self.has_new_student or (self.fits_text and not self.is_from_elsewhere)
+
+    @property
     def fits_chats(self) -> bool:
         options = self.options
         return options.fit_to_data and isinstance(options, TuneOptions) and options.rows_to_learn_from > 0
@@ -300,9 +309,9 @@ def _architecture(draft: Draft, work: float) -> None:
         draft.set("architecture", draft.inherited("architecture") or "standard", "As --model has it.")
     elif "preset" in draft.given:
         draft.set("architecture", "standard", f"As in --preset {draft.given['preset']}.")
-    elif draft.fits_text and passes <= MOST_NORMED_PASSES:
+    elif draft.is_pretrained_here and passes <= MOST_NORMED_PASSES:
         draft.set("architecture", "normed", FASTER)
-    elif draft.fits_text:
+    elif draft.is_pretrained_here:
         reason = "In so many passes, the normed architecture would learn the text by heart."
         draft.set("architecture", "standard", reason)
     else:
@@ -499,7 +508,7 @@ def _held_out_share(draft: Draft) -> None:
 
 def _optimizer_and_schedule(draft: Draft) -> None:
     inherited = draft.inherited("optimizer")
-    wants_muon = draft.fits_text and not draft.is_from_elsewhere and inherited in (None, "muon")
+    wants_muon = draft.is_pretrained_here and inherited in (None, "muon")
     if wants_muon and not draft.machine.can_use_muon:
         optimizer = draft.set("optimizer", "adamw", "DeepSpeed cuts up the matrices that Muon would need whole.")
     elif inherited:
@@ -520,7 +529,7 @@ def _optimizer_and_schedule(draft: Draft) -> None:
 
     if inherited := draft.inherited("schedule"):
         schedule = draft.set("schedule", inherited, INHERITED)
-    elif draft.fits_text and not draft.is_from_elsewhere:
+    elif draft.is_pretrained_here:
         schedule = draft.set("schedule", "flat", "A rate that stays high for longer learns more in the same time.")
     else:
         schedule = draft.set("schedule", "cosine", STANDARD_REASON)
