@@ -61,7 +61,8 @@ def test_a_killed_run_resumes_on_the_card(tmp_path, command, card, optimizer):
 
 
 def test_dropout_and_splitting_resume_and_act_under_graphs(tmp_path, command, card):
-    options = {"max_steps": 8, "save_interval": 3, "loss_scale": 256, "cuda_graphs": True, "token_splitting": 0.2}
+    options = {"max_steps": 8, "save_interval": 3, "loss_scale": 256, "cuda_graphs": True}
+    options |= {"token_splitting": 0.2, "token_renaming": 0.4}
     card.run(command(tmp_path / "undropped", **options))
     options |= {"dropout": 0.3, "resume": True}
     assert "Recorded CUDA graphs" in card.run(command(tmp_path / "whole", **options)).err

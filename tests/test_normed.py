@@ -204,7 +204,7 @@ def test_packing_fills_the_rows_and_predicts_every_token_once(tokenizer):
     wanted = [token for text in (*texts, book) for token in (*tokenizer.encode(text), tokenizer.end_id)]
     assert sorted(targets) == sorted(wanted)
 
-    augmenter = Augmenter(tokenizer, seed=0, dropout=0, token_splitting=0.5)
+    augmenter = Augmenter(tokenizer, seed=0, dropout=0, token_splitting=0.5, token_renaming=0)
     for row in full:
         split = augmenter._split(row, np.random.default_rng(0))
         assert split.ids.tolist() != row.ids.tolist()

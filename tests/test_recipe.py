@@ -121,7 +121,8 @@ def test_the_minimind_recipe_is_the_standard_one_on_any_data(size):
     standard = {"optimizer": "adamw", "learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.95, "weight_decay": 0.1}
     standard |= {"schedule": "cosine", "warmup_fraction": 0.1, "final_lr_fraction": 0.1, "epochs": 1}
     standard |= {"batch_size": 16, "accumulation_steps": 4, "max_seq_len": 512, "embedding_lr_factor": 1}
-    standard |= dict.fromkeys(["dropout", "token_splitting", "embedding_decay", "zero_init", "fresh_windows"], 0)
+    standard |= dict.fromkeys(["dropout", "token_splitting", "token_renaming"], 0)
+    standard |= dict.fromkeys(["embedding_decay", "zero_init", "fresh_windows"], 0)
     standard |= {"architecture": "standard", "normuon": False, "packing": False}
     assert {name: recipe.settings()[name] for name in standard} == standard
     assert chosen("--config", "minimind", size=size, processes=2).micro_batches == 4
@@ -159,11 +160,14 @@ def test_another_optimizer_brings_its_own_rate_and_keeps_the_model_and_the_sched
     assert chosen(can_use_muon=False).optimizer == "adamw"
 
 
-def test_few_passes_get_the_normed_architecture_unless_a_preset_names_the_shape():
-    few, many = (pretraining(3e6, epochs=epochs) for epochs in (1, 25))
-    assert (few.architecture, few.normuon, few.shape.family) == ("normed", True, "Qwen3")
-    assert (many.architecture, many.normuon, many.shape.tie_word_embeddings) == ("standard", False, True)
-    assert [pretraining(3e6, epochs=epochs).architecture for epochs in (6, 7)] == ["normed", "standard"]
+def test_a_new_model_is_normed_unless_a_preset_names_the_shape_and_many_passes_rename_its_tokens():
+    few, many = (pretraining(1e6, epochs=epochs) for epochs in (6, 7))
+    assert (few.architecture, few.packing, few.shape.family) == ("normed", True, "Qwen3")
+    assert (many.architecture, many.packing, many.shape.family) == ("normed", True, "Qwen3")
+    assert (few.normuon, few.token_renaming) == (True, 0)
+    assert not many.normuon and many.token_renaming > 0.2
+    assert pretraining(1e6, epochs=7, architecture="standard").token_renaming == 0
+    assert [pretraining(1e5, epochs=epochs).architecture for epochs in (6, 7)] == ["normed", "standard"]
     assert pretraining(1e9, preset="26m").shape == PRESETS["26m"]
     assert chosen(size=1e9, can_use_muon=False).architecture == "standard"
 

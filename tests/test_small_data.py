@@ -10,13 +10,16 @@ from support import corpus, mindling, tiny_model, write_jsonl
 from updates import recipe_of
 
 from mindling.model import gpt
-from mindling.train.augment import split_tokens
+from mindling.train.augment import Augmenter, rename_tokens, split_tokens
+from mindling.train.data.batching.batches import Batch
+from mindling.train.data.batching.source import GlobalBatch
 from mindling.train.data.rows.documents import Documents
+from mindling.train.data.rows.examples import Tokens
 from mindling.train.options import STAGE_OPTIONS
 from mindling.train.options.settings import parse_options, saved_settings
 from mindling.train.run.data import RunData
 
-LEVERS = {"dropout": 0.2, "token_splitting": 0.3, "fresh_windows": True, "embedding_decay": 0.1}
+LEVERS = {"dropout": 0.2, "token_splitting": 0.3, "token_renaming": 0.5, "fresh_windows": True, "embedding_decay": 0.1}
 OPEN = dict.fromkeys(["max_seq_len", "batch_size", "accumulation_steps"])
 
 
@@ -54,6 +57,29 @@ def test_split_tokens_spell_the_same_text(tokenizer):
     some, every = (split_tokens(ids, tokenizer.halves, chance, random) for chance in (0.2, 1))
     assert tokenizer.decode(some.tolist()) == tokenizer.decode(every.tolist()) == text
     assert len(ids) < len(some) < len(every) == len(text.encode())
+
+
+def test_a_new_name_is_a_target_only_where_it_can_be_copied():
+    row = Tokens(np.array([1, 70, 5, 70, 6, 80, 70, 7], dtype=np.int32), np.arange(8) > 0)
+    renamed = rename_tokens(row, {70: [11, 12]})
+    assert renamed.ids.tolist() == [1, 11, 12, 5, 11, 12, 6, 80]
+    assert renamed.ids[renamed.trained].tolist() == [5, 11, 12, 6, 80]
+
+
+def test_only_rare_tokens_that_a_row_repeats_are_renamed_and_the_loss_counts_what_is_left(tokenizer):
+    start, common, once, twice = tokenizer.start_id, 40, tokenizer.vocab_size - 10, tokenizer.vocab_size - 11
+    ids = np.array([start, common, once, common, start, twice, common, twice, *[common] * 8], dtype=np.int32)
+    micro_batch = Batch.of([(Tokens(ids, ids != start),)], 15)
+    batch = GlobalBatch(0, [micro_batch], 14, 14, 15, 15, None, 0)
+    augmenter = Augmenter(tokenizer, seed=0, dropout=0, token_splitting=0, token_renaming=0.999)
+
+    varied = augmenter.vary(batch, share_of_run=0.5)
+    read, length = varied.micro_batches[0].ids[0].tolist(), 14 - varied.count
+    name = read[5 : 5 + length]
+    assert 2 <= length <= 4 and start not in name
+    assert read == [*ids[:5], *name, common, *name, *[common] * 8][:15]
+    assert varied.count == len(varied.micro_batches[0].targets)
+    assert augmenter.vary(batch, share_of_run=0.9).micro_batches[0].ids.equal(micro_batch.ids)
 
 
 def test_fresh_windows_cut_elsewhere_and_still_predict_every_token_once(tokenizer):

@@ -4,9 +4,11 @@ The chances are drawn from the run's seed, the batch's number and its content. S
 processes, draws the same.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from accelerate.utils import gather_object
 from numpy.typing import NDArray
 
 from mindling.tokenizer.bpe import Tokenizer
@@ -15,7 +17,11 @@ from mindling.train.data.batching.source import GlobalBatch
 from mindling.train.data.rows.examples import Tokens
 
 # In the rest of the run, the model learns to expect only the tokens that the tokenizer really makes.
-SPLITTING_UNTIL = 0.85
+VARYING_UNTIL = 0.85
+# BPE makes the commonest tokens first. This share of the vocabulary carries the grammar, and is never renamed.
+COMMON_SHARE = 0.25
+# The tokens of a new name. A name that the tokenizer has never met is spelled with about as many.
+SHORTEST_NAME, LONGEST_NAME = 2, 4
 
 
 @dataclass(frozen=True)
@@ -24,25 +30,44 @@ class Augmenter:
     seed: int
     dropout: float
     token_splitting: float
+    token_renaming: float
 
-    def micro_batches(self, batch: GlobalBatch, share_of_run: float) -> list[Batch]:
-        splitting = self.token_splitting if share_of_run < SPLITTING_UNTIL else 0
-        if not (splitting or self.dropout):
-            return batch.micro_batches
+    def vary(self, batch: GlobalBatch, share_of_run: float) -> GlobalBatch:
+        if not (self.token_splitting or self.token_renaming or self.dropout):
+            return batch
         varied = []
         for each in batch.micro_batches:
             random = np.random.default_rng([self.seed, batch.index, int(each.ids.sum())])
-            if splitting and each.examples:
-                examples = [tuple(self._split(row, random) for row in example) for example in each.examples]
-                each = Batch.of(examples, each.ids.shape[1], pin=each.ids.is_pinned())
+            if share_of_run < VARYING_UNTIL and each.examples:
+                each = self._vary_tokens(each, random)
             varied.append(replace(each, seed=int(random.integers(2**63))))
-        return varied
+        count = batch.count
+        if self.token_renaming:  # It leaves fewer targets, and the loss is the mean over those that are left.
+            count = sum(gather_object([len(each.targets) for each in varied]))
+        return replace(batch, micro_batches=varied, count=count)
+
+    def _vary_tokens(self, batch: Batch, random: np.random.Generator) -> Batch:
+        if not (self.token_splitting or self.token_renaming):
+            return batch
+        examples = batch.examples
+        if self.token_splitting:
+            examples = [tuple(self._split(row, random) for row in example) for example in examples]
+        if self.token_renaming:
+            in_batch = np.unique(batch.ids.numpy())
+            pieces = in_batch[self.tokenizer.token_bytes[in_batch] > 0]  # Special tokens stand for no text.
+            examples = [tuple(self._rename(row, pieces, random) for row in example) for example in examples]
+        return Batch.of(examples, batch.ids.shape[1], pin=batch.ids.is_pinned())
+
+    def _is_plain_text(self, row: Tokens) -> bool:
+        """A chat is not varied, since its marks of what is trained would no longer fit."""
+        is_start = row.ids == self.tokenizer.start_id
+        return bool((row.trained | is_start)[1:].all())
 
     def _split(self, row: Tokens, random: np.random.Generator) -> Tokens:
         """The row keeps its length, so the shapes stay. The overflow is left out this time."""
-        is_start = row.ids == self.tokenizer.start_id
-        if not (row.trained | is_start)[1:].all():  # In a chat, the marks of what is trained would no longer fit.
+        if not self._is_plain_text(row):
             return row
+        is_start = row.ids == self.tokenizer.start_id
         ids = split_tokens(row.ids, self.tokenizer.halves, self.token_splitting, random)
         trained = np.ones(len(ids), dtype=np.bool_)
         trained[ids == self.tokenizer.start_id] = row.trained[is_start]  # A packed row holds several texts.
@@ -50,6 +75,39 @@ class Augmenter:
         ids, trained = ids[kept], trained[kept]
         trained[0] = False
         return Tokens(ids, trained)
+
+    def _rename(self, row: Tokens, pieces: NDArray[np.int64], random: np.random.Generator) -> Tokens:
+        """Give some of the rare tokens that the row repeats a new name, made of random `pieces`.
+
+        A model that knows its text's names by heart stops looking them up in the context, and then fails on the names
+        of any other text. A new name can only be predicted by copying it from earlier in the row.
+        """
+        if not self._is_plain_text(row):
+            return row
+        tokens, counts = np.unique(row.ids, return_counts=True)
+        is_rare = tokens >= COMMON_SHARE * self.tokenizer.vocab_size
+        is_text = self.tokenizer.token_bytes[tokens] > 0
+        by_chance = random.random(len(tokens)) < self.token_renaming
+        names = {}
+        for token in tokens[(counts > 1) & is_rare & is_text & by_chance].tolist():
+            length = random.integers(SHORTEST_NAME, LONGEST_NAME + 1)
+            names[token] = random.choice(pieces, length).tolist()
+        renamed = rename_tokens(row, names)
+        return renamed if renamed.trained.any() else row
+
+
+def rename_tokens(row: Tokens, names: Mapping[int, list[int]]) -> Tokens:
+    """The row keeps its length. Nothing could predict a name where it first stands, so there it is no target."""
+    ids: list[int] = []
+    trained: list[bool] = []
+    still_unknown = set(names)
+    for token, is_trained in zip(row.ids.tolist(), row.trained.tolist(), strict=True):
+        name = names.get(token, [token])
+        ids += name
+        trained += [is_trained and token not in still_unknown] * len(name)
+        still_unknown.discard(token)
+    length = len(row.ids)
+    return Tokens(np.array(ids[:length], dtype=np.int32), np.array(trained[:length]))
 
 
 def split_tokens(

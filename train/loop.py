@@ -52,7 +52,8 @@ class TrainingLoop:
             if batch.count:
                 # The schedule's learning rate, lowered a little by each rollback.
                 set_rate(self.updater.optimizer, self.progress.rate_factor(batch) * self.recovery.rate_factor)
-                result = self.updater.update(self.augmenter.micro_batches(batch, self.progress.share), batch.count)
+                batch = self.augmenter.vary(batch, self.progress.share)
+                result = self.updater.update(batch.micro_batches, batch.count)
                 if divergence := self.recovery.judge_update(batch, result):
                     return divergence
             self.progress.advance(batch, result.sums if result and result.applied else None)

@@ -3,7 +3,7 @@
 Whatever the user gave is kept. The numbered steps below choose the rest, and each builds only on earlier ones. Nothing
 here reads a file or a clock, so the same command on the same data gets the same recipe. The same rules hold from 10 kB
 of text to 10 GB. Unless a comment says otherwise, they were measured on a CPU, at widths of up to 512 and in runs of up
-to an hour: docs/performance.md has the figures.
+to two hours: docs/performance.md has the figures.
 """
 
 import math
@@ -56,6 +56,7 @@ class Recipe(Length):
     embedding_decay: float
     dropout: float
     token_splitting: float
+    token_renaming: float
     packing: bool
     fresh_windows: bool
     prompt_noise: float
@@ -121,6 +122,7 @@ class Draft:
     origin: Origin
     time: TimeLimit | None
     shape: ModelConfig = PRESETS["26m"]
+    has_many_passes: bool = False
     values: dict[str, Any] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
 
@@ -260,8 +262,10 @@ TOKENS_A_WEIGHT = 10
 MANY_PASSES = 20
 # With more weights than this for each token of the text, it would only recite.
 MOST_WEIGHTS_A_TOKEN = 20
-# The normed architecture won in one pass, and lost in 25 on 100 kB. Where between them it turns has not been measured.
-MOST_NORMED_PASSES = 6
+# With more, a normed model would learn the text by heart. The recipe against that was measured at 12 and 23.
+FEW_PASSES = 6
+# In many passes, the normed architecture won on a text of 170,000 tokens, and lost on one of 45,000.
+FEWEST_NORMED_TOKENS = 150_000
 
 
 def _shape(draft: Draft, work: float) -> ModelConfig:
@@ -302,17 +306,20 @@ def largest_shape(options: PretrainOptions, vocab_size: int | None) -> ModelConf
 
 def _architecture(draft: Draft, work: float) -> None:
     """It changes none of the work for a token, so the size of the model does not depend on it."""
-    passes = _planned_tokens(draft, draft.shape, work) / text_tokens(draft.data, draft.shape)
+    text = text_tokens(draft.data, draft.shape)
+    passes = _planned_tokens(draft, draft.shape, work) / text
+    draft.has_many_passes = draft.origin.passes + passes > FEW_PASSES
+    renaming_helps = draft.fits_text and text >= FEWEST_NORMED_TOKENS  # A student's text is not varied at all.
     if not draft.machine.can_use_muon:
         draft.set("architecture", "standard", "DeepSpeed cuts up the embedding, which norming would need whole.")
     elif draft.origin.shape is not None:
         draft.set("architecture", draft.inherited("architecture") or "standard", "As --model has it.")
     elif "preset" in draft.given:
         draft.set("architecture", "standard", f"As in --preset {draft.given['preset']}.")
-    elif draft.is_pretrained_here and passes <= MOST_NORMED_PASSES:
+    elif draft.is_pretrained_here and (renaming_helps or not draft.has_many_passes):
         draft.set("architecture", "normed", FASTER)
     elif draft.is_pretrained_here:
-        reason = "In so many passes, the normed architecture would learn the text by heart."
+        reason = "In so many passes over so little text, the standard architecture does better."
         draft.set("architecture", "standard", reason)
     else:
         draft.set("architecture", "standard", STANDARD_REASON)
@@ -522,7 +529,8 @@ def _optimizer_and_schedule(draft: Draft) -> None:
     is_muon = optimizer == "muon"
     reason = "This suits Muon." if is_muon else STANDARD_REASON
     draft.set("beta1", 0.8 if is_muon else 0.9, reason)
-    is_refined = is_muon and draft.is_normed
+    # Its decay spares half of the weights, which is too gentle to keep a model from reciting.
+    is_refined = is_muon and draft.is_normed and not draft.has_many_passes
     draft.set("normuon", is_refined, FASTER if is_refined else "")
     is_new = draft.origin.shape is None
     draft.set("zero_init", is_muon and is_new, reason if is_new else "")
@@ -710,7 +718,7 @@ def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: 
         decay_reason = "Decay keeps the weights from growing, which matters more in a longer run."
     else:
         decay, decay_reason = 0.1, STANDARD_REASON
-    embedding_decay = splitting = dropout = 0.0
+    embedding_decay = splitting = renaming = dropout = 0.0
     passes = 1.0
 
     if draft.fits_text and not draft.is_from_elsewhere:
@@ -729,11 +737,14 @@ def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: 
         can_recite = math.sqrt(min(1.0, draft.shape.block_weights / tokens_a_pass))
         splitting = round(0.05 * max(0, doublings - 1) * can_recite, 2)
         dropout = round(0.04 * max(0, doublings - 2.5) * can_recite, 2)
+        if draft.is_normed and draft.has_many_passes:  # Or it would lose the induction heads that it starts with.
+            renaming = round(0.4 * can_recite, 2)
 
     draft.set("weight_decay", decay, decay_reason)
     draft.set("embedding_decay", embedding_decay, decay_reason if embedding_decay else "")
     reason = f"The model will read {share_or_times(passes, 'the text')}, so each pass has to look a little different."
     draft.set("token_splitting", splitting, reason if splitting else "")
+    draft.set("token_renaming", renaming, reason if renaming else "")
     needs_new_cuts = passes > 2 and not draft.values["packing"]  # Packing makes new ones anyway.
     draft.set("fresh_windows", needs_new_cuts, reason if needs_new_cuts else "")
     draft.set("dropout", dropout, reason if dropout else "")

@@ -141,7 +141,7 @@ class OptimizerOptions(Bounded):
     muon_momentum: ShareBelowOne | None = None
     """How slowly Muon's momentum changes. By default from 0.85 in a short run to 0.95 in a long one."""
     normuon: bool | None = None
-    """Refine Muon with NorMuon, Polar Express and cautious weight decay. By default, with --architecture normed."""
+    """Refine Muon with NorMuon, Polar Express and cautious weight decay. By default, if normed, for up to 6 passes."""
     grad_clip: Positive = 1.0
     """The largest norm that an update's gradient may have."""
     router_aux_loss_coef: NonNegative = 0.01

@@ -39,8 +39,8 @@ FREE_GROUPS = (
 )
 MAY_CHANGE_ON_RESUME = {
     *(field.name for group in FREE_GROUPS for field in fields(group) if field.name != "optimizer"),
-    *("out_dir", "resume", "data_was_mended", "config", "push_to_hub", "token_splitting", "strict", "max_skipped"),
-    "fixed_answers",
+    *("out_dir", "resume", "data_was_mended", "config", "push_to_hub", "strict", "max_skipped"),
+    *("token_splitting", "token_renaming", "fixed_answers"),
     # What these lead to is compared, instead of how they are spelled.
     *("data_path", "encoding", "text_unit", "val_path", "val_fraction", "model", "tokenizer"),
     # These have had their effect.

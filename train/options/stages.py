@@ -80,7 +80,7 @@ class PretrainOptions(TrainOptions):
     preset: Literal["tiny", "26m", "64m", "104m", "198m"] | None = None
     """The model's shape. By default one that suits the text, up to 26m. 198m has experts."""
     architecture: Literal["normed", "standard"] | None = None
-    """normed has its own output layer, QK-norm and a normed embedding, for up to 6 passes over a text."""
+    """normed has its own output layer, QK-norm and a normed embedding. The default, but for tiny texts."""
     hidden_size: int | None = None
     """The width. Like the flags below, it overrides the chosen shape or the preset."""
     num_hidden_layers: int | None = None
@@ -105,6 +105,8 @@ class PretrainOptions(TrainOptions):
     """Cut long texts at other places in each epoch. By default, in a run of over two passes without packing."""
     token_splitting: ShareBelowOne | None = None
     """The chance that a token is split into two smaller ones, which makes a text harder to learn by heart."""
+    token_renaming: ShareBelowOne | None = None
+    """The chance that a rare token which a row repeats gets a random name there, so that the model has to copy it."""
 
     @property
     def preset_name(self) -> str:

@@ -245,7 +245,7 @@ def _build_loop(
     report = LiveReport("run", folder, status, write_run_report)
     return TrainingLoop(
         source=source,
-        augmenter=Augmenter(tokenizer, options.seed, recipe.dropout, recipe.token_splitting),
+        augmenter=Augmenter(tokenizer, options.seed, recipe.dropout, recipe.token_splitting, recipe.token_renaming),
         updater=updater,
         progress=progress,
         average=average,
