@@ -56,7 +56,8 @@ def differences(first, second):
 def test_more_text_never_gets_less_work_and_all_of_it_is_read(size, factor, device):
     less, more = pretraining(size, device), pretraining(size * factor, device)
     assert min(less.epochs, more.epochs) >= 1
-    assert work(more, size * factor) >= 0.91 * work(less, size)  # Each of the two is rounded to two digits.
+    if "by heart" not in more.reasons["epochs"]:
+        assert work(more, size * factor) >= 0.91 * work(less, size)  # Each of the two is rounded to two digits.
     assert more.shape.block_weights <= PRESETS["26m"].block_weights and more.shape.vocab_size <= 6400
 
 
@@ -109,7 +110,7 @@ def test_miniminds_text_gets_its_shape_and_one_pass_with_muon(size, device):
     assert (recipe.epochs, recipe.optimizer, recipe.max_seq_len, recipe.dropout) == (1, "muon", 512, 0)
 
 
-@pytest.mark.parametrize("size", [1e6, 5e6, 2e7])
+@pytest.mark.parametrize("size", [3e6, 5e6, 2e7])
 def test_a_small_text_gets_the_budget(size):
     assert work(pretraining(size), size) == pytest.approx(CPU_BUDGET, rel=0.05)
 
@@ -167,6 +168,7 @@ def test_a_new_model_is_normed_unless_a_preset_names_the_shape_and_many_passes_r
     assert (few.normuon, few.token_renaming) == (True, 0)
     assert not many.normuon and many.token_renaming > 0.2
     assert pretraining(1e6, epochs=7, architecture="standard").token_renaming == 0
+    assert pretraining(1e6).epochs == chosen("--max_minutes", 600, size=1e6).epochs == 12
     assert [pretraining(1e5, epochs=epochs).architecture for epochs in (6, 7)] == ["normed", "standard"]
     assert pretraining(1e9, preset="26m").shape == PRESETS["26m"]
     assert chosen(size=1e9, can_use_muon=False).architecture == "standard"

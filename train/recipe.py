@@ -187,6 +187,8 @@ CPU_BUDGET = 9e13
 BUDGET_FACTORS = {"cpu": 1, "mps": 4, "xpu": 4, "cuda": 50}
 # More passes over the same text teach little that is new.
 MOST_PASSES = 30
+# For a normed model with more weights than the text has tokens. On 1 MB, it did better in 12 passes than in 23.
+MOST_NORMED_PASSES = 12
 # A large model learns a text by heart much sooner.
 MOST_PASSES_FROM_ELSEWHERE = 3
 
@@ -262,7 +264,7 @@ TOKENS_A_WEIGHT = 10
 MANY_PASSES = 20
 # With more weights than this for each token of the text, it would only recite.
 MOST_WEIGHTS_A_TOKEN = 20
-# With more, a normed model would learn the text by heart. The recipe against that was measured at 12 and 23.
+# With more, a normed model would learn the text by heart. What works against that was tuned at 12 passes.
 FEW_PASSES = 6
 # In many passes, the normed architecture won on a text of 170,000 tokens, and lost on one of 45,000.
 FEWEST_NORMED_TOKENS = 150_000
@@ -441,6 +443,9 @@ def _passes(draft: Draft, work: float) -> None:
 
 def _passes_over_text(draft: Draft, work: float) -> None:
     text, most = text_tokens(draft.data, draft.shape), _most_passes(draft)
+    if draft.is_normed:
+        tokens_a_weight = text / draft.shape.block_weights
+        most = min(most, to_two_digits(MOST_NORMED_PASSES * max(1.0, tokens_a_weight)))
     if "max_minutes" in draft.given:
         has_time_to_spare = draft.time is not None and _tokens_in_time(draft, draft.shape) >= most * text
         reason = "There is time for more passes, but they would teach little."
@@ -448,7 +453,9 @@ def _passes_over_text(draft: Draft, work: float) -> None:
         return
     # A deadline may leave less time than this, but that must not lower the plan: the run has to say that it fell short.
     passes = _planned_tokens(replace(draft, time=None), draft.shape, work) / text
-    if passes * text * cost_of_a_token(draft.shape) > 1.001 * work:
+    if draft.is_normed and passes > most:
+        passes, reason = most, "In more passes, the model would learn the text by heart."
+    elif passes * text * cost_of_a_token(draft.shape) > 1.001 * work:
         reason = "A text of this size is read once, all of it."
         if 0 < draft.origin.passes < 1:
             reason = "This is the part of the text that the model has not read."
@@ -739,6 +746,7 @@ def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: 
         dropout = round(0.04 * max(0, doublings - 2.5) * can_recite, 2)
         if draft.is_normed and draft.has_many_passes:  # Or it would lose the induction heads that it starts with.
             renaming = round(0.4 * can_recite, 2)
+            dropout = max(dropout, round(0.07 * can_recite, 2))
 
     draft.set("weight_decay", decay, decay_reason)
     draft.set("embedding_decay", embedding_decay, decay_reason if embedding_decay else "")
