@@ -14,6 +14,7 @@ from mindling.text import counted, share_or_times
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.objectives import Objective
 from mindling.train.progress import RunProgress
+from mindling.train.recipe import MOST_NORMED_PASSES
 from mindling.train.report.baselines import Baselines, Compressed
 from mindling.train.report.caveats import Caveat
 from mindling.train.report.evaluation import HeldOutSize
@@ -228,7 +229,9 @@ class Evidence:
     def _cure(self) -> str:
         now = self.progress.now
         is_past_its_best = now.best_loss is not None and self.objective.score(now.held_out) > now.best_loss + NOISE
-        was_improving = not is_past_its_best and now.data.epochs_done < FEW_PASSES
+        # A run that renames its tokens is close to reciting, and its loss improves at the end all the same.
+        enough_passes = MOST_NORMED_PASSES if self.progress.recipe.token_renaming else FEW_PASSES
+        was_improving = not is_past_its_best and now.data.epochs_done < enough_passes
         has_unread_data = now.data.epochs_done < 1
         is_brief = now.step < TOO_FEW_UPDATES and now.data.epochs_done <= 1
         if was_improving or is_brief:
