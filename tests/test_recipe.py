@@ -1,7 +1,9 @@
 """The rules that choose a run's settings. They are pure, so these tests train nothing."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -56,8 +58,11 @@ def differences(first, second):
 def test_more_text_never_gets_less_work_and_all_of_it_is_read(size, factor, device):
     less, more = pretraining(size, device), pretraining(size * factor, device)
     assert min(less.epochs, more.epochs) >= 1
-    if "by heart" not in more.reasons["epochs"]:
-        assert work(more, size * factor) >= 0.91 * work(less, size)  # Each of the two is rounded to two digits.
+    unlimited = pretraining(size * factor, device, architecture="standard")
+    assert work(unlimited, size * factor) >= 0.91 * work(less, size)  # Each of the two is rounded to two digits.
+    tokens_a_weight = text_tokens(DataFacts(size * factor), more.shape) / more.shape.block_weights
+    limit = 12 * max(1, tokens_a_weight) if more.architecture == "normed" else math.inf
+    assert more.epochs == pytest.approx(min(unlimited.epochs, limit), rel=0.05)
     assert more.shape.block_weights <= PRESETS["26m"].block_weights and more.shape.vocab_size <= 6400
 
 
@@ -110,9 +115,9 @@ def test_miniminds_text_gets_its_shape_and_one_pass_with_muon(size, device):
     assert (recipe.epochs, recipe.optimizer, recipe.max_seq_len, recipe.dropout) == (1, "muon", 512, 0)
 
 
-@pytest.mark.parametrize("size", [3e6, 5e6, 2e7])
-def test_a_small_text_gets_the_budget(size):
-    assert work(pretraining(size), size) == pytest.approx(CPU_BUDGET, rel=0.05)
+@pytest.mark.parametrize(("size", "flags"), [(1e6, {"architecture": "standard"}), (3e6, {}), (5e6, {}), (2e7, {})])
+def test_a_small_text_gets_the_budget(size, flags):
+    assert work(pretraining(size, **flags), size) == pytest.approx(CPU_BUDGET, rel=0.05)
 
 
 @pytest.mark.parametrize("size", [1e5, 2e9])
@@ -168,7 +173,9 @@ def test_a_new_model_is_normed_unless_a_preset_names_the_shape_and_many_passes_r
     assert (few.normuon, few.token_renaming) == (True, 0)
     assert not many.normuon and many.token_renaming > 0.2
     assert pretraining(1e6, epochs=7, architecture="standard").token_renaming == 0
-    assert pretraining(1e6).epochs == chosen("--max_minutes", 600, size=1e6).epochs == 12
+    assert (
+        pretraining(1e6).epochs == chosen("--max_minutes", 600, size=1e6).epochs == pretraining(1e6).most_passes == 12
+    )
     assert [pretraining(1e5, epochs=epochs).architecture for epochs in (6, 7)] == ["normed", "standard"]
     assert pretraining(1e9, preset="26m").shape == PRESETS["26m"]
     assert chosen(size=1e9, can_use_muon=False).architecture == "standard"
@@ -183,6 +190,27 @@ def test_a_new_student_learns_as_in_pretraining_and_a_trained_one_as_in_sft():
     assert way("--preset", "tiny") == way("--epochs", 20) == ("standard", "muon", "flat")
     assert way("--no_fit_to_data") == ("standard", "adamw", "cosine")
     assert way("--model", "student", origin=Origin(PRESETS["tiny"])) == ("standard", "adamw", "cosine")
+
+
+def test_a_new_students_width_brings_the_depth_and_the_heads_that_it_does_in_pretraining():
+    student, alone = (
+        chosen("--hidden_size", 256, stage=stage, size=1e8, origin=Origin(vocab_size=6400)).shape
+        for stage in ("distill", "pretrain")
+    )
+    assert replace(student, max_position_embeddings=alone.max_position_embeddings) == alone
+    assert (student.num_hidden_layers, student.num_attention_heads, student.intermediate_size) == (4, 4, 768)
+    assert chosen("--hidden_size", 256, "--preset", "26m", stage="distill").shape.intermediate_size == 1408
+
+
+@pytest.mark.parametrize("page", ["training.md", "training.zh-CN.md"])
+def test_the_manuals_table_of_choices_is_what_the_rules_choose(page):
+    text = (Path(__file__).parent.parent / "docs" / page).read_text(encoding="utf-8")
+    rows = re.findall(r"^\| ([\d.]+) ([kMG])B \| (\d+) × (\d+) \| ([\d,]+) \| ([\d.]+) \|", text, re.MULTILINE)
+    assert len(rows) > 5
+    for amount, unit, *cells in rows:
+        recipe = pretraining(float(amount) * {"k": 1e3, "M": 1e6, "G": 1e9}[unit])
+        found = [recipe.shape.num_hidden_layers, recipe.shape.hidden_size, recipe.shape.vocab_size, recipe.epochs]
+        assert [float(cell.replace(",", "")) for cell in cells] == found
 
 
 @pytest.mark.parametrize(("size", "compiles"), [(1e5, False), (1e8, True)])

@@ -43,6 +43,16 @@ def test_a_last_loss_a_hair_above_the_best_is_not_overfitting(last_loss, compres
 
 
 @pytest.mark.parametrize(
+    ("passes", "most_passes", "advice"), [(12, 12, "more text"), (12, 17, "more training"), (16, 30, "more text")]
+)
+def test_more_training_is_advised_only_below_the_recipes_limit_of_passes(passes, most_passes, advice):
+    verdict = verdict_on(
+        {"val_loss": 4, "val_bits_per_byte": 1.9}, passes=passes, epochs=passes, most_passes=most_passes
+    )
+    assert verdict.advice.partition(",")[0] == advice
+
+
+@pytest.mark.parametrize(
     ("limit", "plan_step", "advice"),
     [
         ({"max_minutes": 3}, None, "a higher --max_minutes, such as 12"),

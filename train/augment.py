@@ -35,20 +35,20 @@ class Augmenter:
     def vary(self, batch: GlobalBatch, share_of_run: float) -> GlobalBatch:
         if not (self.token_splitting or self.token_renaming or self.dropout):
             return batch
+        varies_tokens = bool(self.token_splitting or self.token_renaming) and share_of_run < VARYING_UNTIL
         varied = []
         for each in batch.micro_batches:
             random = np.random.default_rng([self.seed, batch.index, int(each.ids.sum())])
-            if share_of_run < VARYING_UNTIL and each.examples:
+            if varies_tokens and each.examples:
                 each = self._vary_tokens(each, random)
             varied.append(replace(each, seed=int(random.integers(2**63))))
         count = batch.count
-        if self.token_renaming:  # It leaves fewer targets, and the loss is the mean over those that are left.
+        if varies_tokens and self.token_renaming:
+            # It leaves fewer targets, and the loss is the mean over those that are left.
             count = sum(gather_object([len(each.targets) for each in varied]))
         return replace(batch, micro_batches=varied, count=count)
 
     def _vary_tokens(self, batch: Batch, random: np.random.Generator) -> Batch:
-        if not (self.token_splitting or self.token_renaming):
-            return batch
         examples = batch.examples
         if self.token_splitting:
             examples = [tuple(self._split(row, random) for row in example) for example in examples]

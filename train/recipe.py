@@ -64,11 +64,14 @@ class Recipe(Length):
     compile: bool
     num_threads: int
     num_workers: int
+    most_passes: float
+    """It is no flag. Beyond this many passes, the run would need more data."""
     reasons: Mapping[str, str] = field(compare=False)
 
     def settings(self) -> dict[str, Any]:
         """By the names of the flags. The shape is spelled out."""
-        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("shape", "reasons")}
+        names = [each.name for each in fields(self) if each.name not in ("shape", "most_passes", "reasons")]
+        values = {name: getattr(self, name) for name in names}
         shape = {name: getattr(self.shape, name) for name in (*SHAPE_FLAGS, *EXPERT_FLAGS) if name in self.reasons}
         return shape | values
 
@@ -94,7 +97,8 @@ def begin(
     draft = Draft(options, named | dict(kept or {}), data, machine, origin, time)
     work = _work(draft)  # 1
     draft.shape = _shape(draft, work)  # 2
-    _architecture(draft, work)  # 2
+    draft.planned_passes = _planned_tokens(draft, draft.shape, work) / text_tokens(data, draft.shape)
+    _architecture(draft)  # 2
     _context(draft)  # 3
     _passes(draft, work)  # 4
     _held_out_share(draft)  # 5
@@ -108,7 +112,8 @@ def finish(draft: "Draft", tokens_a_pass: float) -> Recipe:
     _against_reciting(draft, updates, tokens_a_pass, rate)  # 9
     _use_of_the_machine(draft, updates)  # 10
     shape = replace(draft.shape, max_position_embeddings=draft.context)
-    return Recipe(shape=shape, reasons=draft.reasons, **draft.values)
+    most_passes = _most_passes_of_model(draft, tokens_a_pass)
+    return Recipe(shape=shape, most_passes=most_passes, reasons=draft.reasons, **draft.values)
 
 
 @dataclass
@@ -122,7 +127,8 @@ class Draft:
     origin: Origin
     time: TimeLimit | None
     shape: ModelConfig = PRESETS["26m"]
-    has_many_passes: bool = False
+    planned_passes: float = 1.0
+    """An estimate, from before the architecture is known. Step 4 has the last word."""
     values: dict[str, Any] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
 
@@ -152,8 +158,16 @@ class Draft:
         return self.options.fit_to_data and self.options.stage == "distill" and self.origin.shape is None
 
     @property
+    def pretrains_own_model(self) -> bool:
+        return self.fits_text and not self.is_from_elsewhere
+
+    @property
     def is_pretrained_here(self) -> bool:
-        return self.has_new_student or (self.fits_text and not self.is_from_elsewhere)
+        return self.has_new_student or self.pretrains_own_model
+
+    @property
+    def has_many_passes(self) -> bool:
+        return self.origin.passes + self.planned_passes > FEW_PASSES
 
     @property
     def fits_chats(self) -> bool:
@@ -187,8 +201,6 @@ CPU_BUDGET = 9e13
 BUDGET_FACTORS = {"cpu": 1, "mps": 4, "xpu": 4, "cuda": 50}
 # More passes over the same text teach little that is new.
 MOST_PASSES = 30
-# For a normed model with more weights than the text has tokens. On 1 MB, it did better in 12 passes than in 23.
-MOST_NORMED_PASSES = 12
 # A large model learns a text by heart much sooner.
 MOST_PASSES_FROM_ELSEWHERE = 3
 
@@ -281,10 +293,10 @@ def _shape(draft: Draft, work: float) -> ModelConfig:
 
     if "preset" in draft.given:
         reason = f"As in --preset {draft.given['preset']}."
+    elif "hidden_size" in draft.given and draft.is_pretrained_here:
+        reason = "These suit the width."
     elif not draft.fits_text:
         reason = STANDARD_REASON
-    elif "hidden_size" in draft.given:
-        reason = "These suit the width."
     elif shape is ladder[-1][1]:
         reason = "This is the standard shape, and the largest that a run chooses by itself."
     elif len(trained) == len(filled):
@@ -306,11 +318,9 @@ def largest_shape(options: PretrainOptions, vocab_size: int | None) -> ModelConf
     return _ladder(Draft(options, {}, DataFacts(bytes=1e12), MachineKind(), origin, time=None))[-1][1]
 
 
-def _architecture(draft: Draft, work: float) -> None:
+def _architecture(draft: Draft) -> None:
     """It changes none of the work for a token, so the size of the model does not depend on it."""
     text = text_tokens(draft.data, draft.shape)
-    passes = _planned_tokens(draft, draft.shape, work) / text
-    draft.has_many_passes = draft.origin.passes + passes > FEW_PASSES
     renaming_helps = draft.fits_text and text >= FEWEST_NORMED_TOKENS  # A student's text is not varied at all.
     if not draft.machine.can_use_muon:
         draft.set("architecture", "standard", "DeepSpeed cuts up the embedding, which norming would need whole.")
@@ -348,10 +358,10 @@ def _ladder(draft: Draft) -> list[tuple[ModelConfig, ModelConfig]]:
     if draft.origin.shape is not None:
         return [(draft.origin.shape, draft.origin.shape)]
     assert isinstance(options, PretrainOptions)
-    if options.preset or not draft.fits_text:
-        rungs = [PRESETS[options.preset_name]]
-    elif options.hidden_size:
+    if options.hidden_size and draft.is_pretrained_here and not options.preset:
         rungs = [_rung_of_width(options.hidden_size)]
+    elif options.preset or not draft.fits_text:
+        rungs = [PRESETS[options.preset_name]]
     else:
         rungs = [*(_rung(*sizes) for sizes in RUNGS), STANDARD]
     rungs = [replace(rung, vocab_size=_vocab_size(draft, rung)) for rung in rungs]
@@ -419,6 +429,8 @@ def _context_for(shape: ModelConfig) -> int:
 
 # 4. The passes over the data.
 
+# For a normed model with more weights than the text has tokens. On 1 MB, it did better in 12 passes than in 23.
+MOST_NORMED_PASSES = 12
 # With --prompt_noise each pass is new, so this many times the passes still teach something.
 NOISY_PASSES = 3
 # With fewer passes, a bot mixes its answers up.
@@ -441,11 +453,17 @@ def _passes(draft: Draft, work: float) -> None:
         draft.set("epochs", None if "max_minutes" in draft.given else 1, STANDARD_REASON)
 
 
+def _most_passes_of_model(draft: Draft, text: float) -> float:
+    """A normed model learns faster, and so also begins to recite sooner, unless the text is too long for it to hold."""
+    if not draft.is_normed:
+        return _most_passes(draft)
+    tokens_a_weight = text / draft.shape.block_weights
+    return min(_most_passes(draft), to_two_digits(MOST_NORMED_PASSES * max(1.0, tokens_a_weight)))
+
+
 def _passes_over_text(draft: Draft, work: float) -> None:
-    text, most = text_tokens(draft.data, draft.shape), _most_passes(draft)
-    if draft.is_normed:
-        tokens_a_weight = text / draft.shape.block_weights
-        most = min(most, to_two_digits(MOST_NORMED_PASSES * max(1.0, tokens_a_weight)))
+    text = text_tokens(draft.data, draft.shape)
+    most = _most_passes_of_model(draft, text)
     if "max_minutes" in draft.given:
         has_time_to_spare = draft.time is not None and _tokens_in_time(draft, draft.shape) >= most * text
         reason = "There is time for more passes, but they would teach little."
@@ -728,7 +746,7 @@ def _against_reciting(draft: Draft, updates: float, tokens_a_pass: float, rate: 
     embedding_decay = splitting = renaming = dropout = 0.0
     passes = 1.0
 
-    if draft.fits_text and not draft.is_from_elsewhere:
+    if draft.pretrains_own_model:
         # A weight forgets within 1 / (rate * decay) updates. A cautious rate could not make up for as quick a decay.
         updates_of_two_passes = max(100, 2 * tokens_a_pass / draft.positions)
         rate = max(rate, draft.options.usual_rate(draft.values["optimizer"]) / 2)

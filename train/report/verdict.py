@@ -14,7 +14,6 @@ from mindling.text import counted, share_or_times
 from mindling.tokenizer.bpe import Tokenizer
 from mindling.train.objectives import Objective
 from mindling.train.progress import RunProgress
-from mindling.train.recipe import MOST_NORMED_PASSES
 from mindling.train.report.baselines import Baselines, Compressed
 from mindling.train.report.caveats import Caveat
 from mindling.train.report.evaluation import HeldOutSize
@@ -22,7 +21,7 @@ from mindling.train.report.next_steps import NextSteps
 
 TOO_FEW_UPDATES = 50
 # Up to about here, another pass over the same data still teaches a model something (arXiv 2509.14786).
-FEW_PASSES = 16
+USEFUL_PASSES = 16
 # A held-out figure moves about this much between evaluations that are close together.
 NOISE = 0.01
 # With more of the held-out text in the training text, its loss says more about memory than about skill.
@@ -229,8 +228,8 @@ class Evidence:
     def _cure(self) -> str:
         now = self.progress.now
         is_past_its_best = now.best_loss is not None and self.objective.score(now.held_out) > now.best_loss + NOISE
-        # A run that renames its tokens is close to reciting, and its loss improves at the end all the same.
-        enough_passes = MOST_NORMED_PASSES if self.progress.recipe.token_renaming else FEW_PASSES
+        # The falling rate improves the loss at the end of any run, even of one that is close to reciting.
+        enough_passes = min(USEFUL_PASSES, self.progress.recipe.most_passes)
         was_improving = not is_past_its_best and now.data.epochs_done < enough_passes
         has_unread_data = now.data.epochs_done < 1
         is_brief = now.step < TOO_FEW_UPDATES and now.data.epochs_done <= 1
