@@ -64,6 +64,8 @@ class Options:
     """More flags for `mindling pretrain`."""
     rate_scale: float = 0.5
     """The share of its own rates that nanochat gets. A half did better than a quarter, and than all."""
+    no_shortcuts: bool = False
+    """Switch off nanochat's paths around its blocks, for which a Llama or a Qwen3 has no weights."""
 
 
 def prepare(options: Options) -> Path:
@@ -148,6 +150,8 @@ def train_nanochat(options: Options, folder: Path) -> tuple[Any, float]:
     batches = windows[torch.randperm(len(windows))[: len(windows) // rows * rows]].split(rows)
     spent = []
     for step, batch in enumerate(batches, start=1):
+        if options.no_shortcuts:
+            zero_shortcuts(model)
         began, progress = time.process_time(), step / len(batches)
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] * min(progress / 0.02, 0.02 + 0.98 * min(1, (1 - progress) / 0.6))
@@ -157,7 +161,16 @@ def train_nanochat(options: Options, folder: Path) -> tuple[Any, float]:
         optimizer.step()
         model.zero_grad()
         spent.append(time.process_time() - began)
+    if options.no_shortcuts:
+        zero_shortcuts(model)
     return model, sum(spent[2:]) / len(spent[2:]) * len(spent)  # The first updates compile.
+
+
+@torch.no_grad()
+def zero_shortcuts(model: Any) -> None:
+    """The value embeddings, and the shares of the previous token, of the embedding and of the middle block."""
+    for weight in (*model.value_embeds.parameters(), model.smear_lambda, model.x0_lambdas, model.backout_lambda):
+        weight.zero_()
 
 
 def main() -> None:
