@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from runs import ROUNDING, assert_same_run, launch
-from support import mindling, tiny_model
+from support import ROOT, mindling, tiny_model
 from updates import example
 
 from mindling.model import generator
@@ -155,3 +155,24 @@ def test_a_cpu_compiles_a_long_run_and_a_resumed_run_keeps_the_choice(tmp_path, 
     assert saved_settings(tmp_path)["compile"] == compiles
     mindling("pretrain", "--out_dir", tmp_path, "--resume", "--max_minutes", 1 if compiles else 99, code=130)
     assert saved_settings(tmp_path)["compile"] == compiles
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is told to keep freed memory.")
+def test_a_run_gives_back_the_memory_that_it_no_longer_uses():
+    program = """
+import psutil, torch
+from support import tiny_model
+from updates import COUNT, MICRO_BATCHES, updater_for
+from mindling.train.hardware import cpu, runner
+
+cpu.keep_freed_memory()
+with updater_for(tiny_model()) as (updater, _):
+    updater.update(MICRO_BATCHES, COUNT)
+    torch.ones(400_000_000, dtype=torch.uint8)
+    kept = psutil.Process().memory_info().rss
+    for _ in range(runner.TIDYING_INTERVAL // len(MICRO_BATCHES)):
+        updater.update(MICRO_BATCHES, COUNT)
+    print(kept - psutil.Process().memory_info().rss)
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT / "tests", capture_output=True, check=True)
+    assert int(result.stdout) > 300_000_000

@@ -51,6 +51,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def return_unused_memory() -> None:
+    """Small blocks settle in the memory that was kept, and leave gaps too short for a tensor. Those would pile up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def has_native_bf16() -> bool:
     """Without these instructions torch emulates bf16, many times more slowly than fp32."""
     capabilities = torch.cpu.get_capabilities()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mindling.console import say
 from mindling.errors import MindlingError
 from mindling.train.data.batching.batches import Batch
+from mindling.train.hardware.cpu import return_unused_memory
 from mindling.train.hardware.deepspeed import parallelism_of
 from mindling.train.hardware.fast_path import FastPath
 from mindling.train.hardware.graphs import ForwardBackward, Shapes
@@ -20,6 +21,8 @@ from mindling.train.objectives import Objective
 from mindling.train.recipe import Recipe
 
 Result = TypeVar("Result")
+# On a CPU, unused memory goes back to the system after this many micro-batches. The next has to fetch its own anew.
+TIDYING_INTERVAL = 25
 
 
 class MicroBatchRunner:
@@ -37,6 +40,7 @@ class MicroBatchRunner:
         self.accelerator, self.objective, self.prepared = accelerator, objective, prepared
         self.forward_backward: ForwardBackward = partial(forward_backward, accelerator, prepared)
         self.fast_path: FastPath | None = None
+        self.batches_run = 0
         # The two ways to need less memory. The runner takes each further when memory runs out.
         self.pieces = 1
         objective.model.gradient_checkpointing |= gradient_checkpointing
@@ -47,6 +51,9 @@ class MicroBatchRunner:
         """The gradient is the same however the micro-batch is cut, since every target has the same weight."""
         if self.fast_path is not None and not self.fast_path.is_ready:
             self.fast_path.prepare(self.pieces)
+        if self.accelerator.device.type == "cpu" and self.batches_run % TIDYING_INTERVAL == 0:
+            return_unused_memory()
+        self.batches_run += 1
         if batch.seed is not None:
             torch.manual_seed(batch.seed)
         run = self.forward_backward if self.fast_path is None else self.fast_path.run
