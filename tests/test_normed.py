@@ -88,9 +88,16 @@ def test_going_on_norms_only_an_embedding_that_was_normed(tmp_path, command, run
     assert "Leave out --architecture" in refused.err
 
 
+def test_sft_tells_a_normed_model_by_its_weights(tmp_path, command, run, base_model):
+    for name, model in (("normed", run), ("standard", base_model)):
+        said = mindling(*command(tmp_path / name, "sft", model=model, max_steps=1)).err
+        assert ("A normed model has large weights" in said) == (name == "normed")
+
+
 SHAPES = {
     "smallest rung": (96, 2, 2, 2),
     "heads of 32": (224, 4, 7, 7),
+    "heads of 112": (224, 4, 2, 2),
     "26m's heads": (512, 3, 8, 2),
     "one head of keys": (128, 3, 2, 1),
     "one head": (64, 2, 1, 1),

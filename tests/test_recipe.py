@@ -75,6 +75,7 @@ def test_nothing_jumps_from_10_kb_to_10_gb(device):
         if after.architecture == before.architecture:
             assert 0.7 < after.learning_rate / before.learning_rate < 1.4
         assert (after.optimizer, after.schedule) == ("muon", "flat")
+        assert after.shape.head_size >= min(64, after.shape.hidden_size // 2)
         assert after.shape.head_size % 16 == 0 and after.shape.hidden_size % 32 == 0
 
 
@@ -336,6 +337,19 @@ def test_tuning_suits_its_passes_and_its_rate_to_the_rows_and_the_model():
     assert tuned(50, "tiny", stage="dpo").epochs < tuned(50, "tiny").epochs
     assert tuned(50, "tiny", stage="grpo").epochs == 1
     assert not differences(tuned(995_000, "tiny"), tuned(1_005_000, "tiny"))
+
+
+@pytest.mark.parametrize(
+    ("stage", "flags", "factor"),
+    [("sft", [], 3), ("sft", ["--lora_rank", 8], 1), ("sft", ["--no_fit_to_data"], 1), ("dpo", [], 1)],
+)
+def test_sft_of_a_normed_model_takes_a_higher_rate(stage, flags, factor):
+    standard, normed = (
+        chosen(*flags, stage=stage, origin=Origin(PRESETS["26m"], is_normed=is_normed), data={"rows": 5000})
+        for is_normed in (False, True)
+    )
+    assert normed.learning_rate == pytest.approx(factor * standard.learning_rate)
+    assert differences(standard, normed) <= {"learning_rate"}
 
 
 @pytest.mark.parametrize(

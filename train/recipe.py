@@ -266,14 +266,17 @@ def _planned_tokens(draft: Draft, shape: ModelConfig, work: float) -> float:
 
 STANDARD = PRESETS["26m"]
 # Width, layers and heads. The steps are small, so that a little more text never makes a very different run.
+# The heads are wide: in many passes, a model with heads of 32 numbers did not keep its skill of copying names.
 RUNGS = (
-    *((96, 2, 2), (128, 2, 2), (128, 3, 2), (160, 3, 2), (192, 3, 3), (192, 4, 3), (224, 4, 7), (256, 4, 4)),
-    *((256, 5, 4), (288, 5, 6), (320, 5, 5), (320, 6, 5), (384, 6, 6), (384, 7, 6), (448, 7, 7), (448, 8, 7)),
+    *((96, 2, 2), (128, 2, 2), (128, 3, 2), (160, 3, 2), (192, 3, 3), (192, 4, 3), (224, 4, 2), (256, 4, 4)),
+    *((256, 5, 4), (288, 5, 3), (320, 5, 5), (320, 6, 5), (384, 6, 6), (384, 7, 6), (448, 7, 7), (448, 8, 7)),
 )
 # A model is well trained once it has seen this many tokens for each weight of its blocks,
 TOKENS_A_WEIGHT = 10
-# or the whole text this many times.
+# or the whole text this many times,
 MANY_PASSES = 20
+# or this many times if it is normed, since it then learns faster. On 1 MB, it did better in 12 passes than in 23.
+MANY_NORMED_PASSES = 12
 # With more weights than this for each token of the text, it would only recite.
 MOST_WEIGHTS_A_TOKEN = 20
 # With more, a normed model would learn the text by heart. What works against that was tuned at 12 passes.
@@ -345,7 +348,9 @@ def _is_filled(draft: Draft, shape: ModelConfig) -> bool:
 
 
 def _is_well_trained(draft: Draft, shape: ModelConfig, work: float) -> bool:
-    enough = min(TOKENS_A_WEIGHT * shape.block_weights, MANY_PASSES * text_tokens(draft.data, shape))
+    text = text_tokens(draft.data, shape)
+    passes = MANY_NORMED_PASSES if text >= FEWEST_NORMED_TOKENS else MANY_PASSES
+    enough = min(TOKENS_A_WEIGHT * shape.block_weights, passes * text)
     return _planned_tokens(draft, shape, work) >= enough
 
 
@@ -429,8 +434,6 @@ def _context_for(shape: ModelConfig) -> int:
 
 # 4. The passes over the data.
 
-# For a normed model with more weights than the text has tokens. On 1 MB, it did better in 12 passes than in 23.
-MOST_NORMED_PASSES = 12
 # With --prompt_noise each pass is new, so this many times the passes still teach something.
 NOISY_PASSES = 3
 # With fewer passes, a bot mixes its answers up.
@@ -458,7 +461,7 @@ def _most_passes_of_model(draft: Draft, text: float) -> float:
     if not draft.is_normed:
         return _most_passes(draft)
     tokens_a_weight = text / draft.shape.block_weights
-    return min(_most_passes(draft), to_two_digits(MOST_NORMED_PASSES * max(1.0, tokens_a_weight)))
+    return min(_most_passes(draft), to_two_digits(MANY_NORMED_PASSES * max(1.0, tokens_a_weight)))
 
 
 def _passes_over_text(draft: Draft, work: float) -> None:
@@ -664,6 +667,8 @@ def _rows_of_a_micro_batch(draft: Draft) -> int:
 TUNED_UPDATES = 400
 TUNED_WIDTH = 192
 STANDARD_BETA2 = 0.95
+# SFT of a normed model takes this many times AdamW's rate. It was measured at widths of 128 and 256.
+NORMED_SFT_FACTOR = 3
 STANDARD_POSITIONS = STANDARD_MICRO_BATCHES * STANDARD_ROWS * STANDARD_CONTEXT
 
 
@@ -722,8 +727,11 @@ def _learning_rate(draft: Draft, updates: float) -> tuple[float, str]:
         # A short run has to hurry. One that is ten times as long takes half the rate.
         return to_two_digits(1.2 * usual * _relative_length(updates) ** -0.3), "A longer run takes a lower rate."
     if optimizer == "adamw" and draft.fits_chats:
+        is_adapter = bool(draft.given.get("lora_rank"))
         # An adapter's rate depends less on the width.
-        rate = usual * narrowness ** (0.5 if draft.given.get("lora_rank") else 1.5)
+        rate = usual * narrowness ** (0.5 if is_adapter else 1.5)
+        if draft.origin.is_normed and isinstance(options, SFTOptions) and not is_adapter:
+            return to_two_digits(NORMED_SFT_FACTOR * rate), "A normed model has large weights, which need large steps."
         return to_two_digits(rate), "A step in each weight moves a wider model further, so the rate suits the width."
     return usual, f"This is the stage's usual rate with {optimizer}."
 

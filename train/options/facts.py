@@ -68,3 +68,5 @@ class Origin:
     trained_tokens: int = 0
     passes: float = 0.0
     """How often the model has read this very text already."""
+    is_normed: bool = False
+    """Whether the model has the normed architecture."""

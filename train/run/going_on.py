@@ -68,7 +68,8 @@ def origin_of(initial: InitialModel, before: Predecessor, passes: float, longest
     origin = Origin(vocab_size=vocab_size, longest_context=longest_context)
     if initial.loaded is None:
         return origin
-    return replace(origin, shape=initial.shape, recipe=before.recipe, trained_tokens=before.tokens, passes=passes)
+    origin = replace(origin, shape=initial.shape, is_normed=is_normed(initial.loaded.model))
+    return replace(origin, recipe=before.recipe, trained_tokens=before.tokens, passes=passes)
 
 
 def advice_on_text(origin: Origin, before: Predecessor, shares_text: bool) -> Iterator[str]:
