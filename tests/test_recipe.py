@@ -3,11 +3,11 @@
 import math
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import ROOT
 
 from mindling.model.config import PRESETS, ModelConfig
 from mindling.train.options import STAGE_OPTIONS
@@ -174,9 +174,8 @@ def test_a_new_model_is_normed_unless_a_preset_names_the_shape_and_many_passes_r
     assert (few.normuon, few.token_renaming) == (True, 0)
     assert not many.normuon and many.token_renaming > 0.2
     assert pretraining(1e6, epochs=7, architecture="standard").token_renaming == 0
-    assert (
-        pretraining(1e6).epochs == chosen("--max_minutes", 600, size=1e6).epochs == pretraining(1e6).most_passes == 12
-    )
+    assert pretraining(1e6).epochs == pretraining(1e6).most_passes == 12
+    assert chosen("--max_minutes", 600, size=1e6).epochs == 12
     assert [pretraining(1e5, epochs=epochs).architecture for epochs in (6, 7)] == ["normed", "standard"]
     assert pretraining(1e9, preset="26m").shape == PRESETS["26m"]
     assert chosen(size=1e9, can_use_muon=False).architecture == "standard"
@@ -205,7 +204,7 @@ def test_a_new_students_width_brings_the_depth_and_the_heads_that_it_does_in_pre
 
 @pytest.mark.parametrize("page", ["training.md", "training.zh-CN.md"])
 def test_the_manuals_table_of_choices_is_what_the_rules_choose(page):
-    text = (Path(__file__).parent.parent / "docs" / page).read_text(encoding="utf-8")
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     rows = re.findall(r"^\| ([\d.]+) ([kMG])B \| (\d+) × (\d+) \| ([\d,]+) \| ([\d.]+) \|", text, re.MULTILINE)
     assert len(rows) > 5
     for amount, unit, *cells in rows:

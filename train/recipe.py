@@ -328,7 +328,8 @@ def _architecture(draft: Draft) -> None:
     if not draft.machine.can_use_muon:
         draft.set("architecture", "standard", "DeepSpeed cuts up the embedding, which norming would need whole.")
     elif draft.origin.shape is not None:
-        draft.set("architecture", draft.inherited("architecture") or "standard", "As --model has it.")
+        stays_normed = draft.pretrains_own_model and draft.origin.is_normed
+        draft.set("architecture", "normed" if stays_normed else "standard", "As --model has it.")
     elif "preset" in draft.given:
         draft.set("architecture", "standard", f"As in --preset {draft.given['preset']}.")
     elif draft.is_pretrained_here and (renaming_helps or not draft.has_many_passes):

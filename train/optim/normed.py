@@ -29,9 +29,11 @@ def norm_embedding(model: GPT) -> None:
 @torch.no_grad()
 def is_normed(model: GPT) -> bool:
     """Nearly so, since averaging the weights or fine-tuning them changes the sizes a little."""
+    if model.lm_head is None:
+        return False
     embedding = model.embed_tokens.weight
     sizes = embedding.norm(dim=1) / embedding.shape[1] ** 0.5
-    return model.lm_head is not None and bool((sizes - 1).abs().mean() < 0.2)
+    return bool((sizes - 1).abs().mean() < 0.2)
 
 
 @torch.no_grad()

@@ -37,8 +37,6 @@ class Predecessor:
             return cls()
         record = stages[-1]
         recipe = {name: record[name] for name in ("optimizer", "learning_rate", "max_seq_len") if record.get(name)}
-        if is_normed(initial.loaded.model):
-            recipe["architecture"] = "normed"
 
         identity, state = {}, None
         if record is initial.stages[-1] and (checkpoint := _checkpoint_of(initial.loaded.folder)):
